@@ -1,0 +1,68 @@
+# Each target sets up what it needs in $(VENV). docs/development.md describes them.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch
+DATA ?=
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip --disable-pip-version-check
+DATA_OPTION := $(if $(DATA),--data=$(DATA))
+NATIVE := $(shell find csrc include -type f)
+# The build and torch.compile look for ninja on the PATH.
+export PATH := $(abspath $(BIN)):$(PATH)
+
+.PHONY: demo test bench sanitize lint format wheel install compiler clean
+
+demo: install
+	$(BIN)/python examples/demo.py
+
+test: install
+	$(BIN)/python -m pytest $(DATA_OPTION)
+
+bench: install
+	$(BIN)/python -m benchmarks.solve_ipm $(DATA_OPTION)
+
+sanitize: install
+	.ci/sanitize
+
+lint: install $(VENV)/.linters
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/mypy
+
+format: $(VENV)/.linters
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+wheel: $(VENV)/.build-requirements
+	$(BIN)/python -m build --no-isolation --sdist --wheel
+
+install: $(VENV)/.installed
+
+compiler:
+	@command -v g++ >/dev/null || { echo "lplb-ext needs g++. Install it with" \
+		"'apt install g++' (Debian, Ubuntu) or 'dnf install gcc-c++' (Fedora, RHEL)." >&2; exit 1; }
+
+clean:
+	rm -rf build dist src/*.egg-info src/lplb_ext/*.so $(VENV)/.installed
+
+$(VENV)/.created: | compiler
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install --quiet 'pip>=25.1' build
+	touch $@
+
+# Installed for good rather than for one isolated build, so that the next build is incremental.
+$(VENV)/.build-requirements: pyproject.toml $(VENV)/.created
+	$(BIN)/python -c "import build; print(*build.ProjectBuilder('.').build_system_requires, sep='\n')" > $@.txt
+	$(PIP) install '$(TORCH)' --requirement $@.txt
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.build-requirements setup.py $(NATIVE) | compiler
+	$(PIP) install --no-build-isolation --editable '.[test]'
+	touch $@
+
+$(VENV)/.linters: pyproject.toml $(VENV)/.created
+	$(PIP) install --quiet --group lint
+	touch $@

@@ -1,0 +1,22 @@
+// Arithmetic that host and device code share.
+#pragma once
+
+#ifdef __CUDACC__
+#define LPLB_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define LPLB_HOST_DEVICE inline
+#endif
+
+namespace lplb {
+
+template <class Int>
+LPLB_HOST_DEVICE constexpr Int ceil_div(Int value, int divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class Int>
+LPLB_HOST_DEVICE constexpr Int round_up(Int value, int multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+}  // namespace lplb

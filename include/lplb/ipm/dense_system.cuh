@@ -1,0 +1,113 @@
+// The System of affine_scaling() for any A that fits shared memory.
+#pragma once
+
+#include "lplb/dense/gauss_jordan.cuh"
+#include "lplb/dense/gram.cuh"
+#include "lplb/ipm/problem.h"
+#include "lplb/ipm/rule.h"
+
+namespace lplb::ipm {
+
+template <int kThreads, int NC, int NV>
+class DenseSystem {
+  using Solver = dense::GaussJordan<NC>;
+  static constexpr int kWarps = kThreads / 32;
+  static_assert(NC % 8 == 0 && NV <= kThreads && Solver::kWarps <= kWarps);
+
+ public:
+  static constexpr int kColumns = 1;
+
+  struct Shared {
+    // Row nc is c, so that column nc of the Gram matrix is the right-hand side. Zeros pad it.
+    alignas(16) float a[NC + 8][NV];
+    alignas(16) float weight[NV];
+    float b[NC];
+    float normal[NC][NC + 9];  // the upper triangle; an odd stride serves rows and columns
+    Solver solver;
+  };
+
+  __device__ __forceinline__ DenseSystem(Shared& shared, const Problem<float>& problem)
+      : s_(shared), nc_(problem.nc), nv_(problem.nv) {
+    constexpr int kRows = ceil_div(NC + 8, kWarps), kChunks = ceil_div(NV, 32);
+    float values[kRows][kChunks];  // all loads are in flight before the first store
+    const float my_b = threadIdx.x < nc_ ? problem.b[threadIdx.x] : 0.f;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const int i = threadIdx.x / 32 + kWarps * r;
+      const float* row = i < nc_ ? problem.a + i * nv_ : problem.c;
+#pragma unroll
+      for (int q = 0; q < kChunks; ++q)
+        values[r][q] = i <= nc_ && lane_id() + 32 * q < nv_ ? row[lane_id() + 32 * q] : 0.f;
+    }
+#pragma unroll
+    for (int r = 0; r < kRows; ++r)
+#pragma unroll
+      for (int q = 0; q < kChunks; ++q) {
+        const int i = threadIdx.x / 32 + kWarps * r, j = lane_id() + 32 * q;
+        if (i < NC + 8 && j < NV) s_.a[i][j] = values[r][q];
+      }
+    if (threadIdx.x < NC) s_.b[threadIdx.x] = my_b;
+  }
+
+  __device__ __forceinline__ void step(const float (&x)[1], float (&step)[1], bool refine) {
+    const int j = threadIdx.x;
+    if (j < NV) s_.weight[j] = x[0] * x[0];
+    __syncthreads();
+    // About one run of tiles for each warp.
+    constexpr int kTiles = NC <= 32 ? 1 : NC <= 48 ? 2 : NC <= 64 ? 3 : 4;
+    dense::upper_gram<kWarps, kTiles>(
+        s_.a, s_.weight, nc_, nc_ + 1, nv_,
+        [&](int i, int k, float v) { s_.normal[i][k] = i == k ? v + kRidge<float> : v; });
+    __syncthreads();
+    float cost = j < nv_ ? s_.a[nc_][j] : 0.f;
+#pragma unroll 1
+    for (bool again = refine && kNeedsRefinement;; again = false) {
+      s_.solver.template solve<Solver::kMaxRows>(
+          nc_, [&](int i, int k) { return s_.normal[min(i, k)][max(i, k)]; },
+          [&](int i) { return s_.normal[i][nc_]; });
+      if (j < nv_) cost -= column_times_solution(j);
+      if (!again) break;
+      multiply(x[0] * x[0] * cost, [&](int i, float sum) { s_.normal[i][nc_] = sum; });
+      __syncthreads();
+    }
+    step[0] = x[0] * cost;
+  }
+
+  __device__ __forceinline__ float residual(const float (&x)[1]) {
+    float largest = 0.f;
+    multiply(x[0], [&](int i, float sum) { largest = max_magnitude(largest, sum - s_.b[i]); });
+    return largest;
+  }
+
+ private:
+  static constexpr bool kNeedsRefinement = NC > 64;  // rounding grows with the rows
+
+  __device__ __forceinline__ float column_times_solution(int j) const {
+    float sums[4] = {};
+#pragma unroll
+    for (int i = 0; i < NC; ++i) sums[i % 4] += s_.solver.solution()[i] * s_.a[i][j];
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  }
+
+  // Thread j gives v[j]; after a barrier, some thread calls `take(i, (A v)[i])` for each row.
+  template <class Take>
+  __device__ __forceinline__ void multiply(float mine, Take take) {
+    if (threadIdx.x < NV) s_.weight[threadIdx.x] = mine;
+    __syncthreads();
+    const int part = threadIdx.x % 8;  // eight lanes take a row
+#pragma unroll
+    for (int i0 = 0; i0 < NC; i0 += kThreads / 8) {
+      const int i = i0 + threadIdx.x / 8;
+      float sum = 0.f;
+#pragma unroll
+      for (int j0 = 0; j0 < NV; j0 += 8) sum += s_.a[min(i, NC)][j0 + part] * s_.weight[j0 + part];
+      sum = warp_sum<8>(sum);
+      if (i < nc_ && part == 0) take(i, sum);
+    }
+  }
+
+  Shared& s_;
+  const int nc_, nv_;
+};
+
+}  // namespace lplb::ipm

@@ -1,0 +1,73 @@
+"""Builds the op library. It needs g++ and the build requirements, but no GPU."""
+
+import shutil
+from importlib.metadata import distribution
+from pathlib import Path
+
+import torch
+from setuptools import Extension, setup
+from torch.utils import cpp_extension
+
+ROOT = Path(__file__).parent.resolve()
+
+# The stable ABI as of torch 2.10: one build loads under every later torch.
+COMMON_FLAGS = ["-O3", "-std=c++20", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
+CXX_FLAGS = ["-fvisibility=hidden", "-g0", "-Wall"]
+NVCC_FLAGS = [
+    "-gencode=arch=compute_90,code=[sm_90,compute_90]",
+    "-Xcompiler=-fvisibility=hidden",
+    "-Xptxas=--warn-on-spills,--warn-on-double-precision-use",
+    # torch turns these operators off, and cuBLASDx needs them.
+    "-U__CUDA_NO_HALF_OPERATORS__",
+    "-U__CUDA_NO_HALF_CONVERSIONS__",
+    "-U__CUDA_NO_HALF2_OPERATORS__",
+    "-U__CUDA_NO_BFLOAT16_CONVERSIONS__",
+]
+
+
+def files(*patterns: str) -> list[str]:
+    return sorted(str(path.relative_to(ROOT)) for glob in patterns for path in ROOT.glob(glob))
+
+
+def op_library() -> Extension:
+    # CPU-only torch ignores the variable CUDA_HOME, and CUDA torch may find another toolkit.
+    nvcc = distribution("nvidia-cuda-nvcc")
+    cpp_extension.CUDA_HOME = str(nvcc.locate_file("nvidia/cu13"))
+    # Nothing links to torch's CUDA, so its version is of no concern. But torch refuses a toolkit
+    # of another version, and tracks the headers of .cu files only if it has a version at all.
+    torch.version.cuda = ".".join(nvcc.version.split(".")[:2])
+
+    mathdx = distribution("nvidia-mathdx").locate_file("nvidia/mathdx")
+    mathdx_flags = [f"-isystem={mathdx}/include", f"-isystem={mathdx}/external/cutlass/include"]
+    extension = cpp_extension.CUDAExtension(
+        "lplb_ext._ops",
+        sources=files("csrc/**/*.cu", "csrc/**/*.cpp"),
+        depends=files("csrc/**/*.h", "include/**/*.h", "include/**/*.cuh", "setup.py"),
+        include_dirs=[str(ROOT / "include"), str(ROOT / "csrc")],
+        extra_compile_args={
+            "cxx": COMMON_FLAGS + CXX_FLAGS,
+            "nvcc": COMMON_FLAGS + NVCC_FLAGS + mathdx_flags,
+        },
+        extra_link_args=["-s", "-Wl,--exclude-libs,ALL"],
+        py_limited_api=True,
+    )
+    extension.libraries = ["torch_cpu", "cudart_static", "dl", "rt", "pthread"]
+    return extension
+
+
+class Build(cpp_extension.BuildExtension):
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        # An editable install would build in a new folder, and compile everything each time.
+        self.build_temp = str(ROOT / "build" / "objects")
+
+    def run(self) -> None:
+        if not shutil.which("g++"):
+            raise SystemExit(
+                "lplb-ext needs g++ to build. Install it with `apt install g++` "
+                "(Debian, Ubuntu) or `dnf install gcc-c++` (Fedora, RHEL)."
+            )
+        super().run()
+
+
+setup(ext_modules=[op_library()], cmdclass={"build_ext": Build})

@@ -1,0 +1,10 @@
+"""Small linear programs and mixture-of-experts load balancing on GPUs.
+
+Importing the package registers its ops under `torch.ops.lplb`.
+"""
+
+from lplb_ext.ipm.balancing_lp import BalancingLP, balancing_lp
+from lplb_ext.ipm.reference import solve_ipm_torch_reference
+from lplb_ext.ipm.solve import solve_ipm, warmup
+
+__all__ = ["BalancingLP", "balancing_lp", "solve_ipm", "solve_ipm_torch_reference", "warmup"]

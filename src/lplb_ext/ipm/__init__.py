@@ -1,0 +1,1 @@
+"""The barrier solver, and the balancing LP that it is made for."""

@@ -1,0 +1,1 @@
+"""Inputs, and answers that owe nothing to the package. NumPy and SciPy only."""

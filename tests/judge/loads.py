@@ -1,0 +1,74 @@
+"""Expert loads with placements: DeepSeek-V3's from a folder of real data, or generated ones."""
+
+import json
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+HISTORY = "prefill_in4096"  # the run that the stored placements were made from
+CURRENT = "decode_in2000out100"  # the run that they then meet
+SETUPS = [(8, 16), (16, 16), (16, 32), (32, 32), (32, 64), (64, 64), (144, 32)]  # ranks, spare
+LAYERS, EXPERTS, TOP_K = 58, 256, 8
+TIMED_LAYER = 30
+
+
+class Case(NamedTuple):
+    phy2log: np.ndarray  # (slots,)
+    ranks: int
+    counts: np.ndarray  # (experts,) picks over all ranks
+
+    @property
+    def rank_of_slot(self):
+        return np.arange(len(self.phy2log)) // (len(self.phy2log) // self.ranks)
+
+    def imbalance(self, peak):
+        return peak * self.ranks / self.counts.sum()
+
+
+def run_counts(data: Path, name: str):
+    """Picks per expert in one DeepSeek-V3 run, (58, 256). The three dense layers are dropped."""
+    path = data / "moe" / f"dsv3_{name}.json"
+    return np.array(json.loads(path.read_text())["logical_count"])[3:]
+
+
+def draw(weights, picks, seed):
+    """One batch's counts."""
+    return np.random.default_rng(seed).multinomial(picks, weights / weights.sum())
+
+
+def greedy_placement(weights, ranks, spare):
+    """Copies for the hottest experts; then each copy, heaviest first, on the lightest rank."""
+    copies = np.ones(len(weights), int)
+    for _ in range(spare):
+        copies[np.argmax(weights / copies)] += 1
+    experts = np.repeat(np.arange(len(weights)), copies)
+    held, load = [[] for _ in range(ranks)], np.zeros(ranks)
+    for expert in sorted(experts, key=lambda e: -weights[e] / copies[e]):
+        rank = np.argmin(load)
+        held[rank].append(expert)
+        load[rank] += weights[expert] / copies[expert]
+        if len(held[rank]) == len(experts) // ranks:
+            load[rank] = np.inf
+    return np.ravel(held)
+
+
+@cache
+def _layers(data, ranks, spare):
+    if data:
+        placements = np.load(data / "moe" / "eplb_placements.npz")[f"ep{ranks}_r{spare}"]
+        return placements.astype(np.int64), run_counts(data, CURRENT)
+    rng = np.random.default_rng(0)
+    history = rng.lognormal(sigma=0.5, size=(LAYERS, EXPERTS))
+    placements = [greedy_placement(weights, ranks, spare) for weights in history]
+    return placements, history * rng.lognormal(sigma=0.3, size=history.shape)
+
+
+def cases(data: Path | None, ranks, spare, tokens_per_rank=512):
+    """One case a layer: a placement made from one load meets a batch drawn from another."""
+    picks = ranks * tokens_per_rank * TOP_K
+    return [
+        Case(placement, ranks, draw(weights, picks, seed=layer))
+        for layer, (placement, weights) in enumerate(zip(*_layers(data, ranks, spare), strict=True))
+    ]
