@@ -21,6 +21,7 @@ test: install
 
 bench: install
 	$(BIN)/python -m benchmarks.solve_ipm $(DATA_OPTION)
+	$(BIN)/python -m benchmarks.balance $(DATA_OPTION)
 
 sanitize: install
 	.ci/sanitize

@@ -66,10 +66,17 @@ def main() -> None:
     balanced = even.index_put((lp.slots,), x[: len(lp.slots)] * counts.sum())
     solve_time = microseconds(lambda: solve(lp.A, lp.b, lp.c), on_gpu)
 
+    route = torch.compile(lplb_ext.Balancer(phy2log, RANKS), fullgraph=True)
+    exact = route(topk_ids).flatten().bincount(minlength=len(phy2log))
+    route_time = microseconds(lambda: route(topk_ids), on_gpu)
+
     where = torch.cuda.get_device_name() if on_gpu else "the CPU"
     print(f"{EXPERTS} experts and {SPARE_SLOTS} spare slots on {RANKS} ranks, on {where}")
     print(f"even split: imbalance {imbalance(even):.3f} (busiest rank over the mean)")
     print(f"solve_ipm:  imbalance {imbalance(balanced):.3f}, {solve_time:.1f} µs a solve")
+    print(
+        f"Balancer:   imbalance {imbalance(exact):.3f}, {route_time:.1f} µs to route {TOKENS:,} tokens"
+    )
 
 
 if __name__ == "__main__":

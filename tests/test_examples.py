@@ -13,8 +13,19 @@ def output_of(*arguments):
 
 
 def test_the_demo_lowers_the_imbalance():
-    even, solved = map(float, re.findall(r"imbalance (\S+\d)", output_of("examples/demo.py")))
-    assert 1 <= solved < even - 0.05
+    even, solved, exact = map(
+        float, re.findall(r"imbalance (\S+\d)", output_of("examples/demo.py"))
+    )
+    assert 1 <= exact <= solved < even - 0.05
+
+
+def test_the_expert_parallel_layer_is_balanced_and_unchanged():
+    output = output_of("examples/expert_parallel.py")
+    loads = re.findall(r"(\d+) picks before, (\d+) after", output)
+    before, after = ([int(load) for load in column] for column in zip(*loads, strict=True))
+    assert sum(before) == sum(after) == 2048
+    assert max(after) == 512 < max(before)
+    assert "output equals" in output
 
 
 def test_the_readme_snippets_run():

@@ -3,8 +3,16 @@
 Importing the package registers its ops under `torch.ops.lplb`.
 """
 
+from lplb_ext.balance.balancer import Balancer
 from lplb_ext.ipm.balancing_lp import BalancingLP, balancing_lp
 from lplb_ext.ipm.reference import solve_ipm_torch_reference
 from lplb_ext.ipm.solve import solve_ipm, warmup
 
-__all__ = ["BalancingLP", "balancing_lp", "solve_ipm", "solve_ipm_torch_reference", "warmup"]
+__all__ = [
+    "Balancer",
+    "BalancingLP",
+    "balancing_lp",
+    "solve_ipm",
+    "solve_ipm_torch_reference",
+    "warmup",
+]

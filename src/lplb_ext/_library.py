@@ -28,9 +28,9 @@ def op_without_gradient(schema: str) -> Callable[[_Fake], _Fake]:
     return define
 
 
-def check_same_device(op: str, **tensors: torch.Tensor) -> None:
+def check_same_device(op: str, **tensors: torch.Tensor | None) -> None:
     """For fakes: one meta tensor sends a call there, and a real result would be left unwritten."""
-    (first_name, first), *others = tensors.items()
+    (first_name, first), *others = ((name, t) for name, t in tensors.items() if t is not None)
     for name, tensor in others:
         if tensor.device != first.device:
             raise RuntimeError(

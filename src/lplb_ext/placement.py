@@ -9,15 +9,18 @@ MAX_RANKS, MAX_EXPERTS, MAX_SLOTS = 512, 2048, 4096
 EMPTY_SLOT = -1
 
 
-def check_count(name: str, value: int, most: int) -> None:
+def check_int(name: str, value: int, least: int, most: int) -> None:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} is {value!r}, but needs to be an int")
-    if not 1 <= value <= most:
-        raise ValueError(f"{name} is {value}, but needs to be from 1 to {most}")
+    if not least <= value <= most:
+        raise ValueError(f"{name} is {value}, but needs to be from {least} to {most}")
 
 
 def checked_placement(
-    phy2log: Tensor | Sequence[int], num_ranks: int, num_experts: int | None = None
+    phy2log: Tensor | Sequence[int],
+    num_ranks: int,
+    num_experts: int | None = None,
+    num_slots: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`phy2log` as int64 on the CPU, and each expert's number of copies.
 
@@ -25,10 +28,12 @@ def checked_placement(
     """
     if not isinstance(phy2log, Tensor):
         phy2log = torch.as_tensor(phy2log, device="cpu")
-    if phy2log.dim() != 1:
-        raise ValueError(f"phy2log has shape {tuple(phy2log.shape)}, but needs (slots,)")
-    check_count("num_ranks", num_ranks, MAX_RANKS)
-    check_count("the number of slots in phy2log", len(phy2log), MAX_SLOTS)
+    if phy2log.dim() != 1 or num_slots not in (None, len(phy2log)):
+        raise ValueError(
+            f"phy2log has shape {tuple(phy2log.shape)}, but needs ({num_slots or 'slots'},)"
+        )
+    check_int("num_ranks", num_ranks, 1, MAX_RANKS)
+    check_int("the number of slots in phy2log", len(phy2log), 1, MAX_SLOTS)
     if phy2log.is_floating_point() or phy2log.is_complex() or phy2log.dtype == torch.bool:
         raise ValueError(f"phy2log has dtype {phy2log.dtype}, but needs an integer dtype")
     if len(phy2log) % num_ranks:
@@ -39,7 +44,7 @@ def checked_placement(
     phy2log = phy2log.to("cpu", torch.int64)
     if num_experts is None:
         num_experts = max(int(phy2log.max()) + 1, 1)
-    check_count("the number of experts", num_experts, MAX_EXPERTS)
+    check_int("the number of experts", num_experts, 1, MAX_EXPERTS)
     if len(strays := ((phy2log < EMPTY_SLOT) | (phy2log >= num_experts)).nonzero()):
         slot = int(strays[0])
         raise ValueError(
@@ -48,7 +53,5 @@ def checked_placement(
         )
     copies = torch.bincount(phy2log[phy2log != EMPTY_SLOT], minlength=num_experts)
     if len(homeless := (copies == 0).nonzero()):
-        raise ValueError(
-            f"expert {int(homeless[0])} has no slot in phy2log, but needs one"
-        )
+        raise ValueError(f"expert {int(homeless[0])} has no slot in phy2log, but needs one")
     return phy2log, copies

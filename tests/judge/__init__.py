@@ -1,1 +1,1 @@
-"""Inputs, and answers that owe nothing to the package. NumPy and SciPy only."""
+"""Inputs, and answers that owe nothing to the package."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 HISTORY = "prefill_in4096"  # the run that the stored placements were made from
 CURRENT = "decode_in2000out100"  # the run that they then meet
@@ -54,6 +55,25 @@ def greedy_placement(weights, ranks, spare):
     return np.ravel(held)
 
 
+def ring(ranks, seed, tokens_per_rank=512):
+    """Each rank shares an expert with either neighbour: the longest paths that a plan can need."""
+    own = ranks + np.arange(ranks)
+    phy2log = np.stack([np.arange(ranks), np.roll(np.arange(ranks), -1), own], axis=1).ravel()
+    weights = np.random.default_rng(seed).lognormal(sigma=0.5, size=2 * ranks)
+    weights[:ranks] *= 10
+    return Case(phy2log, ranks, draw(weights, ranks * tokens_per_rank * TOP_K, seed))
+
+
+def deal(case: Case, seed, picks_per_rank=None):
+    """The case's picks in random order, as each rank's ids. By default the ranks get equally many."""
+    ids = np.random.default_rng(seed).permutation(
+        np.repeat(np.arange(len(case.counts)), case.counts)
+    )
+    if picks_per_rank is None:
+        return np.array_split(ids, case.ranks)
+    return np.split(ids, np.cumsum(picks_per_rank)[:-1])
+
+
 @cache
 def _layers(data, ranks, spare):
     if data:
@@ -72,3 +92,9 @@ def cases(data: Path | None, ranks, spare, tokens_per_rank=512):
         Case(placement, ranks, draw(weights, picks, seed=layer))
         for layer, (placement, weights) in enumerate(zip(*_layers(data, ranks, spare), strict=True))
     ]
+
+
+def recorded_counts(data: Path, name: str):
+    """Picks per expert in a dump of SGLang's recorder, (61, 256)."""
+    dump = torch.load(data / "moe" / f"{name}.pt", map_location="cpu", weights_only=True)
+    return dump["logical_count"].numpy().astype(np.int64)

@@ -1,37 +1,55 @@
-// Launching a kernel whose shared memory is one struct.
+// Launching a kernel, and reaching its shared memory.
 #pragma once
 
 #include <cuda_runtime.h>
 
 #include <atomic>
+#include <cstdint>
 
 namespace lplb {
 
 constexpr int kMaxSharedBytes = 227 * 1024;  // what sm_90 gives a block
 
-template <class Shared>
+template <class Shared = char>
 __device__ __forceinline__ Shared& shared_memory() {
   static_assert(sizeof(Shared) <= kMaxSharedBytes);
   extern __shared__ float4 dynamic_shared[];
   return *reinterpret_cast<Shared*>(dynamic_shared);
 }
 
+struct Grid {
+  int64_t blocks;
+  int threads;
+  size_t shared_bytes;
+  bool one_cluster = false;  // the blocks can then read each other's shared memory
+};
+
+constexpr int kMaxClusterBlocks = 8;
+
 // The first launch on each device lifts the kernel's limit on shared memory.
 template <auto kKernel, class Params>
-cudaError_t launch(unsigned blocks, int threads, size_t shared_bytes, cudaStream_t stream,
-                   Params params) {
+cudaError_t launch(Grid grid, cudaStream_t stream, const Params& params) {
   constexpr int kMaxDevices = 128;  // torch's device index is a signed byte
   static std::atomic<bool> configured[kMaxDevices];
-  int device;
+  int device, most;
   if (const cudaError_t error = cudaGetDevice(&device)) return error;
   if (!configured[device].load(std::memory_order_acquire)) {
-    if (const cudaError_t error = cudaFuncSetAttribute(
-            kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes))
-      return error;
+    cudaError_t error =
+        cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+    if (!error)
+      error = cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most);
+    if (error) return error;
     configured[device].store(true, std::memory_order_release);
   }
-  void* arguments[] = {&params};
-  return cudaLaunchKernel(kKernel, blocks, threads, arguments, shared_bytes, stream);
+  cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {unsigned(grid.blocks), 1, 1};
+  const cudaLaunchConfig_t config{.gridDim = unsigned(grid.blocks),
+                                  .blockDim = unsigned(grid.threads),
+                                  .dynamicSmemBytes = grid.shared_bytes,
+                                  .stream = stream,
+                                  .attrs = &cluster,
+                                  .numAttrs = grid.one_cluster && grid.blocks > 1};
+  return cudaLaunchKernelEx(&config, kKernel, params);
 }
 
 }  // namespace lplb

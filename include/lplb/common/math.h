@@ -19,4 +19,14 @@ LPLB_HOST_DEVICE constexpr Int round_up(Int value, int multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+template <class T>
+LPLB_HOST_DEVICE constexpr T least(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+LPLB_HOST_DEVICE constexpr T greatest(T a, T b) {
+  return a < b ? b : a;
+}
+
 }  // namespace lplb

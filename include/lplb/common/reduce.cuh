@@ -13,8 +13,8 @@ __device__ __forceinline__ int lane_id() { return threadIdx.x % 32; }
 __device__ __forceinline__ int warp_id() { return __shfl_sync(kFullWarp, threadIdx.x / 32, 0); }
 
 // Each aligned run of kLanes lanes gets its own sum.
-template <int kLanes = 32>
-__device__ __forceinline__ float warp_sum(float value) {
+template <int kLanes = 32, class T>
+__device__ __forceinline__ T warp_sum(T value) {
 #pragma unroll
   for (int distance = kLanes / 2; distance; distance /= 2)
     value += __shfl_xor_sync(kFullWarp, value, distance);

@@ -38,7 +38,7 @@ template <int kIndex>
 cudaError_t launch_bucket(const Batch<float>& batch, cudaStream_t stream) {
   constexpr Bucket kBucket = kBuckets[kIndex];
   using Layout = BucketLayout<kBucket.nc, kBucket.nv>;
-  return launch<bucket_kernel<Layout>>(batch.count, Layout::kThreads, sizeof(Layout), stream,
+  return launch<bucket_kernel<Layout>>({batch.count, Layout::kThreads, sizeof(Layout)}, stream,
                                        batch);
 }
 

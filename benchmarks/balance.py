@@ -1,0 +1,88 @@
+"""Times Balancer on the GPU. A route is `count` and `dispatch` on one rank, without the exchange."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.measure import Call, data_folder, device_us, print_table, scratch_bytes
+from lplb_ext import Balancer
+from tests.judge.loads import (
+    SETUPS,
+    TIMED_LAYER,
+    TOP_K,
+    Case,
+    cases,
+    greedy_placement,
+    recorded_counts,
+    ring,
+)
+
+# Recorded on an H100 80GB HBM3 with `device_us`: SGLang's route at 128 and at 4,096 tokens, as its
+# servers run it, and the mean plan of the prototype that is this project's baseline.
+PEERS = {
+    (8, 16): (192, 247, 3.7),
+    (16, 16): (282, 336, 2.9),
+    (16, 32): (477, 539, 4.8),
+    (32, 32): (677, 751, 3.0),
+    (32, 64): (1083, 1177, 8.0),
+    (64, 64): (2256, 2396, 3.0),
+    (144, 32): (None, None, None),
+}
+
+
+def plan(case: Case) -> Call:
+    counts = torch.tensor(case.counts, dtype=torch.int32, device="cuda")
+    return partial(Balancer(case.phy2log, case.ranks).cuda().plan, counts)
+
+
+def route(case: Case, tokens: int) -> Call:
+    """Every rank draws `tokens` tokens from the case's load. The last rank is timed."""
+    rng = np.random.default_rng(0)
+    counts = rng.multinomial(tokens * TOP_K, case.counts / case.counts.sum(), size=case.ranks)
+    ids = rng.permutation(np.repeat(np.arange(len(case.counts)), counts[-1])).reshape(-1, TOP_K)
+    ids, counts = (torch.tensor(v, dtype=torch.int32, device="cuda") for v in (ids, counts))
+    balancer = Balancer(case.phy2log, case.ranks).cuda()
+    return lambda: (balancer.count(ids), balancer.dispatch(ids, counts, case.ranks - 1))
+
+
+def timings(layers: list[Case]) -> list[str]:
+    """The mean (worst) of the plan, and of routes of 128 and 4,096 tokens."""
+    works = plan, partial(route, tokens=128), partial(route, tokens=4096)
+    times = ([device_us(work(case)) for case in layers] for work in works)
+    return [f"{np.mean(each):,.1f} ({max(each):,.1f})" for each in times]
+
+
+def hard_cases(data: Path | None) -> Iterator[tuple[str, list[Case]]]:
+    if data:
+        layers = recorded_counts(data, "dsr1_skewed")[3:]
+        for ranks, spare in (32, 32), (64, 64), (320, 64):
+            placed = [
+                Case(greedy_placement(counts, ranks, spare), ranks, counts) for counts in layers
+            ]
+            yield f"skewed DeepSeek-R1; {ranks}, {spare}", placed
+    for ranks in 64, 320:
+        yield f"ring of {ranks} ranks", [ring(ranks, seed) for seed in range(5)]
+
+
+def main() -> None:
+    data = data_folder(__doc__)
+    if not torch.cuda.is_available():
+        return
+    ours = ["plan", "route, 128 tokens", "4,096 tokens"]
+    print_table(
+        ["ranks, spare slots", *ours, "SGLang, 128", "SGLang, 4,096", "prototype's plan"],
+        (["{}, {}".format(*s), *timings(cases(data, *s)), *PEERS[s]] for s in SETUPS),
+    )
+    print_table(["hard case", *ours], ([name, *timings(c)] for name, c in hard_cases(data)))
+    routes = {n: route(cases(data, 32, 32)[TIMED_LAYER], n) for n in (4096, 40960)}
+    print_table(
+        ["tokens; 32, 32", "route", "scratch bytes"],
+        ([f"{n:,}", device_us(call), scratch_bytes(call)] for n, call in routes.items()),
+    )
+
+
+if __name__ == "__main__":
+    main()

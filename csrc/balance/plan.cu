@@ -1,0 +1,13 @@
+#include <algorithm>
+
+#include "lplb/balance/launch.h"
+#include "lplb/balance/plan_kernel.cuh"
+
+cudaError_t lplb::balance::launch(const PlanArguments& arguments, cudaStream_t stream) {
+  constexpr int kMaxThreads = 1024;
+  const int threads = std::clamp(round_up(arguments.shape.slots, 32), kNarrow, kMaxThreads);
+  Arena shared;
+  const BlockPlanner measured(shared, arguments.shape);
+  return lplb::launch<plan_kernel<kMaxThreads>>({arguments.batch, threads, size_t(shared.used())},
+                                                stream, arguments);
+}

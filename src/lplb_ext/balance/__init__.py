@@ -1,0 +1,1 @@
+"""Exact balancing of picks over the copies of their experts."""

@@ -1,0 +1,88 @@
+"""What a right plan and a right dispatch are, and placements to try them on."""
+
+import numpy as np
+import torch
+from hypothesis import strategies as st
+
+from lplb_ext import Balancer
+from tests.judge.flow import can_meet
+from tests.judge.loads import Case, deal, draw
+
+
+def balancer_for(case, device):
+    return Balancer(case.phy2log, case.ranks, num_experts=len(case.counts)).to(device)
+
+
+def picks_by_expert(case, quotas):
+    used = case.phy2log >= 0
+    assert (quotas >= 0).all()
+    assert not quotas[~used].any()
+    return np.bincount(case.phy2log[used], quotas[used], len(case.counts))
+
+
+def assert_optimal(case, quotas):
+    """The quotas prove that their peak can be met; a maximum flow, that no lower one can."""
+    np.testing.assert_array_equal(picks_by_expert(case, quotas), case.counts)
+    peak = quotas.reshape(case.ranks, -1).sum(axis=1).max()
+    assert peak == 0 or not can_meet(case, peak - 1)
+
+
+def assert_plans_optimally(case, device):
+    counts = torch.tensor(case.counts, dtype=torch.int32)
+    quotas = balancer_for(case, device).plan(counts.to(device)).cpu()
+    assert quotas.dtype == torch.int32
+    assert_optimal(case, quotas.numpy())
+    if device != "cpu":
+        assert torch.equal(quotas, balancer_for(case, "cpu").plan(counts))
+    return quotas.numpy()
+
+
+def assert_routes_exactly(case, device, ids_by_rank=None, dtype=torch.int32):
+    """Every rank counts and dispatches on its own."""
+    ids_by_rank = deal(case, seed=0) if ids_by_rank is None else ids_by_rank
+    quotas = assert_plans_optimally(case, device)
+    balancer = balancer_for(case, device)
+    sizes = [len(ids) for ids in ids_by_rank]
+    on_device = torch.tensor(np.concatenate(ids_by_rank), dtype=dtype, device=device).split(sizes)
+    counts = torch.stack([balancer.count(ids) for ids in on_device])
+    expected = np.stack(
+        [np.bincount(ids.ravel(), minlength=len(case.counts)) for ids in ids_by_rank]
+    )
+    np.testing.assert_array_equal(counts.cpu(), expected)
+
+    slots = torch.cat([balancer.dispatch(ids, counts, rank) for rank, ids in enumerate(on_device)])
+    assert slots.dtype == dtype
+    slots = slots.cpu().numpy()
+    np.testing.assert_array_equal(case.phy2log[slots], np.concatenate(ids_by_rank))
+    np.testing.assert_array_equal(np.bincount(slots.ravel(), minlength=len(quotas)), quotas)
+
+    sender = np.repeat(np.arange(case.ranks), [ids.size for ids in ids_by_rank])
+    kept = slots.ravel()[case.rank_of_slot[slots.ravel()] == sender]
+    could_keep = np.minimum(quotas, expected[case.rank_of_slot, case.phy2log])
+    np.testing.assert_array_equal(np.bincount(kept, minlength=len(quotas)), could_keep)
+    return slots
+
+
+def random_case(ranks, per_rank, experts, picks, seed, empty_share=0.0, hot_share=0.0):
+    """Of the spare slots, some are empty, some hold expert 0, and the others any expert."""
+    rng = np.random.default_rng(seed)
+    spare = rng.integers(experts, size=ranks * per_rank - experts)
+    spare[rng.random(len(spare)) < hot_share] = 0
+    spare[rng.random(len(spare)) < empty_share] = -1
+    phy2log = rng.permutation(np.append(np.arange(experts), spare))
+    weights = rng.lognormal(size=experts) * np.bincount(phy2log[phy2log >= 0]) ** 1.5
+    return Case(phy2log, ranks, draw(weights, picks, seed))
+
+
+@st.composite
+def random_cases(draw, max_ranks=100):
+    ranks, per_rank = draw(st.integers(1, max_ranks)), draw(st.integers(1, 7))
+    return random_case(
+        ranks,
+        per_rank,
+        experts=draw(st.integers(1, ranks * per_rank)),
+        picks=draw(st.sampled_from([0, 1, 50, 1000, 30_000])),
+        seed=draw(st.integers(0, 999)),
+        empty_share=draw(st.sampled_from([0, 0.2])),
+        hot_share=draw(st.sampled_from([0, 0.5])),
+    )
