@@ -1,4 +1,4 @@
-"""Times Balancer on the GPU. A route is `count` and `dispatch` on one rank, without the exchange."""
+"""Times Balancer on the GPU. A route is `count` and `dispatch` on one rank, with no exchange."""
 
 from collections.abc import Iterator
 from functools import partial

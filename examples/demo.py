@@ -75,7 +75,7 @@ def main() -> None:
     print(f"even split: imbalance {imbalance(even):.3f} (busiest rank over the mean)")
     print(f"solve_ipm:  imbalance {imbalance(balanced):.3f}, {solve_time:.1f} µs a solve")
     print(
-        f"Balancer:   imbalance {imbalance(exact):.3f}, {route_time:.1f} µs to route {TOKENS:,} tokens"
+        f"Balancer:   imbalance {imbalance(exact):.3f}, {route_time:.1f} µs for {TOKENS:,} tokens"
     )
 
 

@@ -1,7 +1,6 @@
 // Solves one positive semidefinite system on the CPU.
 #pragma once
 
-#include <cmath>
 #include <vector>
 
 #include "lplb/dense/pivot.h"
@@ -24,7 +23,7 @@ class CpuCholesky {
     for (int k = 0; k < n_; ++k) floor_[k] = kPivotTolerance<T> * h[k * n_ + k];
     for (int k = 0; k < n_; ++k) {
       T* const row = h + k * n_;
-      const T inverse_root = row[k] = row[k] > floor_[k] ? 1 / std::sqrt(row[k]) : 0;
+      const T inverse_root = row[k] = inverse_root_of(row[k], floor_[k]);
       for (int j = k + 1; j < n_; ++j) row[j] *= inverse_root;
       for (int i = k + 1; i < n_; ++i)
         if (row[i] != 0) add_scaled(h + i * n_ + i, row + i, -row[i], n_ - i);

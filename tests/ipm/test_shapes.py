@@ -21,7 +21,7 @@ from tests.judge.barrier import affine_scaling, rotated
 EDGES = sorted(
     {
         (nc + more_rows, nv + more_columns)
-        for nc, nv in [*buckets(), (224, 320)]
+        for nc, nv in [*buckets(), (200, 320)]
         for more_rows, more_columns in [(-1, -1), (0, 0), (1, 0), (0, 1)]
     }
     | {(128, 194), (173, 207)}

@@ -65,7 +65,7 @@ def ring(ranks, seed, tokens_per_rank=512):
 
 
 def deal(case: Case, seed, picks_per_rank=None):
-    """The case's picks in random order, as each rank's ids. By default the ranks get equally many."""
+    """The case's picks in random order, as each rank's ids; by default equally many."""
     ids = np.random.default_rng(seed).permutation(
         np.repeat(np.arange(len(case.counts)), case.counts)
     )

@@ -14,7 +14,11 @@ template <class Shared = char>
 __device__ __forceinline__ Shared& shared_memory() {
   static_assert(sizeof(Shared) <= kMaxSharedBytes);
   extern __shared__ float4 dynamic_shared[];
-  return *reinterpret_cast<Shared*>(dynamic_shared);
+  // The shuffle keeps the address in a register. The compiler would otherwise derive it from a slow
+  // special register again and again.
+  const unsigned address =
+      __shfl_sync(0xffffffffu, unsigned(__cvta_generic_to_shared(dynamic_shared)), 0);
+  return *static_cast<Shared*>(__builtin_assume_aligned(__cvta_shared_to_generic(address), 16));
 }
 
 struct Grid {

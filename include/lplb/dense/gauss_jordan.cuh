@@ -1,4 +1,7 @@
 // Solves one positive semidefinite system that fits a block's registers.
+//
+// A warp owns a panel of 8 columns. Gauss-Jordan does more arithmetic than Cholesky, but needs no
+// back substitution, and latency is what counts here.
 #pragma once
 
 #include "lplb/common/math.h"
@@ -6,109 +9,141 @@
 
 namespace lplb::dense {
 
-// Lives in shared memory. A warp owns 8 columns, so the block needs kMaxSize / 8 warps.
-// Gauss-Jordan does more arithmetic than Cholesky, but needs no back substitution, and latency is
-// what counts.
 template <int kMaxSize>
+struct GaussJordanShared {
+  static constexpr int kWarps = ceil_div(kMaxSize, kPanel);  // that the block needs
+  static constexpr int kMaxRows = ceil_div(kMaxSize, 32);    // that one lane holds
+
+  // Zero from n to the next multiple of 32. Until the end, the right-hand side passes through it
+  // from each panel's warp to the next.
+  alignas(16) float solution[32 * kMaxRows];
+  alignas(16) float columns[2][kPanel][32 * kMaxRows];
+  float inverse_root[32 * kMaxRows];
+  PivotBlock pivots;
+};
+
+// Lives in registers, and takes n <= 32 * kRows. Every thread of the block calls each function,
+// which ends with a barrier, after which the shared solution holds.
+template <int kMaxSize, int kRows = GaussJordanShared<kMaxSize>::kMaxRows>
 class GaussJordan {
  public:
-  static constexpr int kPanel = 8;
-  static constexpr int kWarps = ceil_div(kMaxSize, kPanel);
+  __device__ __forceinline__ GaussJordan(GaussJordanShared<kMaxSize>& shared, int n)
+      : s_(shared), n_(n), warp_(warp_id()), panels_(ceil_div(unsigned(n), kPanel)) {}
 
-  // Every thread of the block calls. `entry(i, j)` is asked for i < n and j < round_up(n, 8), and
-  // need only be finite for j >= n. Ends with a barrier, after which solution() holds.
-  // Sizes below 32 * kMinRows share the code of that size.
-  template <int kMinRows = 1, class Entry, class Rhs>
-  __device__ __forceinline__ void solve(int n, Entry entry, Rhs rhs) {
-    if constexpr (kMinRows < kMaxRows) {
-      if (n > 32 * kMinRows) return solve<kMinRows + 1>(n, entry, rhs);
-    }
-    solve_with<kMinRows>(n, entry, rhs);
-  }
-
-  // Zero from n to the next multiple of 32.
-  __device__ __forceinline__ const float* solution() const { return solution_; }
-
-  static constexpr int kMaxRows = ceil_div(kMaxSize, 32);  // that one lane holds
-
- private:
-  template <int kRows, class Entry, class Rhs>
-  __device__ __forceinline__ void solve_with(int n, Entry entry, Rhs rhs) {
-    const int warp = warp_id(), panels = ceil_div(n, kPanel), first_lane = kPanel * warp % 32;
-    int row[kRows];  // rotated, so that a warp finds its own pivots in row[0]
-    float h[kRows][kPanel + 1], diagonal = 0.f;
-    if (warp >= panels) {
-      for (int p = 0; p < panels; ++p) barrier();
-      return;
-    }
+  // `entry(i, j)` is asked for i < n and j < round_up(n, 8), and need only be finite for j >= n.
+  template <class Entry, class Rhs>
+  __device__ __forceinline__ void solve(Entry entry, Rhs rhs) {
+    if (warp_ >= panels_) return wait(panels_);
+    float diagonal = 0.f;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      row[r] = lane_id() + 32 * ((r + warp / 4) % kRows);
 #pragma unroll
       for (int j = 0; j < kPanel; ++j) {
-        const float value = entry(min(row[r], n - 1), kPanel * warp + j);
-        h[r][j] = row[r] < n ? value : 0.f;
-        if (r == 0 && lane_id() == first_lane + j) diagonal = h[r][j];
+        const float value = entry(min(row(r), n_ - 1), kPanel * warp_ + j);
+        h_[r][j] = row(r) < n_ ? value : 0.f;
+        if (r == 0 && lane_id() == first_lane() + j) diagonal = h_[r][j];
       }
-      h[r][kPanel] = warp == 0 && row[r] < n ? rhs(row[r]) : 0.f;
     }
-
-    for (int p = 0; p < warp; ++p) {
-      barrier();
-      subtract_panel(columns_[p % 2], warp, row, h);
+#pragma unroll 1
+    for (int p = 0; p < warp_; ++p) {
+      wait(1);
+      subtract_panel(p);
     }
-
-    // The right-hand side passes from each panel's warp to the next through solution_.
-    if (warp > 0) {
+    take_rhs(rhs);
+    eliminate_panel(h_, diagonal, first_lane(), s_.pivots, [&](int k, float root) {
+      if (lane_id() == first_lane() + k) inverse_root_ = root;
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) h[r][kPanel] = solution_[row[r]];
-    }
-    float my_inverse_root = 0.f;
-    eliminate_panel<kPanel>(h, diagonal, first_lane, [&](int k, float root, const float* column) {
-      if (lane_id() == first_lane + k) my_inverse_root = root;
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) columns_[warp % 2][k][row[r]] = column[r];
+      for (int r = 0; r < kRows; ++r) s_.columns[warp_ & 1][k][row(r)] = h_[r][k];
     });
-    const bool owns_pivot = row[0] / kPanel == warp;
-    if (owns_pivot) inverse_root_[row[0]] = my_inverse_root;
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      float value = h[r][kPanel];
-      if (warp == panels - 1) {
-        const float root = row[r] < kPanel * warp ? inverse_root_[row[r]]
-                           : r == 0               ? my_inverse_root
-                                                  : 0.f;
-        value = value * root * root;
-      }
-      solution_[row[r]] = value;
-    }
-    for (int p = warp; p < panels; ++p) barrier();
+    if (unsigned(row(0)) / kPanel == warp_) s_.inverse_root[row(0)] = inverse_root_;
+    pass_rhs_on();
   }
 
-  template <int kRows, int kLength>
-  __device__ __forceinline__ static void subtract_panel(const float (&columns)[kPanel][kLength],
-                                                        int warp, const int (&row)[kRows],
-                                                        float (&h)[kRows][kPanel + 1]) {
+  // The same matrix with another right-hand side.
+  template <class Rhs>
+  __device__ __forceinline__ void solve_again(Rhs rhs) {
+    if (warp_ >= panels_) return wait(panels_);
+    wait(warp_);
+    take_rhs(rhs);
 #pragma unroll
     for (int k = 0; k < kPanel; ++k) {
-      const float4* mine = reinterpret_cast<const float4*>(columns[k] + kPanel * warp);
-      const float4 low = mine[0], high = mine[1];
-      const float pivot_row[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+      const float scaled = __shfl_sync(kFullWarp, h_[0][kPanel] * inverse_root_, first_lane() + k);
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        const float factor = columns[k][row[r]];
+      for (int r = 0; r < kRows; ++r) h_[r][kPanel] = fmaf(-h_[r][k], scaled, h_[r][kPanel]);
+    }
+    pass_rhs_on();
+  }
+
+ private:
+  // Rotated, so that a warp finds its own pivots in row(0), from first_lane() on.
+  __device__ __forceinline__ int row(int r) const {
+    return lane_id() + 32 * ((r + unsigned(warp_) / 4) % kRows);
+  }
+  __device__ __forceinline__ int first_lane() const { return kPanel * (warp_ & 3); }
+
+  // There is a barrier after each panel. Warps reach it from different places in the code, which
+  // __syncthreads() does not allow.
+  __device__ __forceinline__ static void wait(int panels) {
+#pragma unroll 1
+    for (int p = 0; p < panels; ++p) __barrier_sync(0);
+  }
+
+  __device__ __forceinline__ void subtract_panel(int p) {
 #pragma unroll
-        for (int j = 0; j < kPanel; ++j) h[r][j] = fmaf(-factor, pivot_row[j], h[r][j]);
+    for (int k = 0; k < kPanel; ++k) {
+      const float* column = s_.columns[p & 1][k];
+      float pivot_row[kPanel];
+      load_panel_row(column + kPanel * warp_, pivot_row);
+#pragma unroll
+      for (int r = 0; r < kRows; ++r)
+#pragma unroll
+        for (int j = 0; j < kPanel; ++j) h_[r][j] = fmaf(-column[row(r)], pivot_row[j], h_[r][j]);
+    }
+  }
+
+  template <class Rhs>
+  __device__ __forceinline__ void take_rhs(Rhs rhs) {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      if (warp_ > 0) {
+        h_[r][kPanel] = s_.solution[row(r)];
+      } else {
+        const float value = rhs(min(row(r), n_ - 1));
+        h_[r][kPanel] = row(r) < n_ ? value : 0.f;
       }
     }
   }
 
-  // Warps meet here from different places in the code, which __syncthreads() does not allow.
-  __device__ __forceinline__ static void barrier() { __barrier_sync(0); }
+  // The last panel's warp divides by the pivots.
+  __device__ __forceinline__ void pass_rhs_on() {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      float value = h_[r][kPanel];
+      if (warp_ == panels_ - 1) {
+        const float root = row(r) < kPanel * warp_ ? s_.inverse_root[row(r)]
+                           : r == 0                ? inverse_root_
+                                                   : 0.f;
+        value = value * root * root;
+      }
+      s_.solution[row(r)] = value;
+    }
+    wait(panels_ - warp_);
+  }
 
-  alignas(16) float columns_[2][kPanel][32 * kMaxRows];
-  alignas(16) float solution_[32 * kMaxRows];
-  float inverse_root_[32 * kMaxRows];
+  GaussJordanShared<kMaxSize>& s_;
+  const int n_, warp_, panels_;
+  float h_[kRows][kPanel + 1];  // this lane's rows of the panel, then of the right-hand side
+  float inverse_root_ = 0.f;    // of this lane's pivot, if it has one
 };
+
+// GaussJordan::solve() with no more rows a lane than n needs.
+template <int kRows = 1, int kMaxSize, class Entry, class Rhs>
+__device__ __forceinline__ void solve_once(GaussJordanShared<kMaxSize>& shared, int n, Entry entry,
+                                           Rhs rhs) {
+  if constexpr (32 * kRows < kMaxSize) {
+    if (n > 32 * kRows) return solve_once<kRows + 1>(shared, n, entry, rhs);
+  }
+  GaussJordan<kMaxSize, kRows>(shared, n).solve(entry, rhs);
+}
 
 }  // namespace lplb::dense

@@ -1,4 +1,4 @@
-// One warp eliminates a few neighbouring columns of a symmetric matrix, in registers.
+// One warp eliminates 8 neighbouring columns of a symmetric matrix, in registers.
 #pragma once
 
 #include "lplb/common/reduce.cuh"
@@ -6,38 +6,64 @@
 
 namespace lplb::dense {
 
-// A lane holds kRows rows of the panel. Pivot k is rows[0][k] of lane `first_lane + k`, and
-// `diagonal` is that lane's diagonal entry before any elimination. Columns from kPivots on are
-// right-hand sides. After pivot k, `emit(k, inverse_root, column)` gets the lane's entries of its
-// column over the pivot's root, with 0 for the pivot's own row and for a dropped pivot.
+constexpr int kPanel = 8;
+
+// `from` is aligned to 16 bytes.
+__device__ __forceinline__ void load_panel_row(const float* from, float (&to)[kPanel]) {
+#pragma unroll
+  for (int j = 0; j < kPanel; j += 4) {
+    const float4 four = *reinterpret_cast<const float4*>(from + j);
+    to[j] = four.x, to[j + 1] = four.y, to[j + 2] = four.z, to[j + 3] = four.w;
+  }
+}
+
+// Shared scratch for the pivots' own rows. Row 8 is their right-hand side.
+struct PivotBlock {
+  alignas(16) float rows[kPanel + 1][kPanel];
+  alignas(16) float floor[kPanel];
+};
+
+// A lane holds kRows rows of the panel, each followed by its right-hand side. Pivot k is rows[0][k]
+// of lane `first_lane + k`, and `diagonal` is that lane's diagonal entry before any elimination.
+// Column k is left divided by its pivot's root, with 0 in the pivot's own row, and then
+// `done(k, inverse_root)` is called.
 //
 // A pivot's column stands in for its row elsewhere, so the update must be v v^T, which rounds both
 // triangles alike. With (column / pivot) * column they drift apart, and a dense matrix fails.
-template <int kPivots, int kRows, int kWidth, class Emit>
-__device__ __forceinline__ void eliminate_panel(float (&rows)[kRows][kWidth], float diagonal,
-                                                int first_lane, Emit emit) {
-  const float my_floor = kPivotTolerance<float> * diagonal;
-  float pivot = __shfl_sync(kFullWarp, rows[0][0], first_lane);
+template <int kRows, class Done>
+__device__ __forceinline__ void eliminate_panel(float (&rows)[kRows][kPanel + 1], float diagonal,
+                                                int first_lane, PivotBlock& shared, Done done) {
+  // Every lane eliminates the pivots' rows for itself, so that no pivot waits for a shuffle.
+  if (const unsigned k = lane_id() - first_lane; k < kPanel) {
+    const float* mine = rows[0];
+    reinterpret_cast<float4*>(shared.rows[k])[0] = {mine[0], mine[1], mine[2], mine[3]};
+    reinterpret_cast<float4*>(shared.rows[k])[1] = {mine[4], mine[5], mine[6], mine[7]};
+    shared.rows[kPanel][k] = mine[kPanel];
+    shared.floor[k] = kPivotTolerance<float> * diagonal;
+  }
+  __syncwarp();
+  float block[kPanel + 1][kPanel], floor[kPanel];
 #pragma unroll
-  for (int k = 0; k < kPivots; ++k) {
-    const int owner = first_lane + k;
-    float inverse_root, pivot_row[kWidth], column[kRows];
-    asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse_root) : "f"(pivot));
-    inverse_root = pivot > __shfl_sync(kFullWarp, my_floor, owner) ? inverse_root : 0.f;
+  for (int i = 0; i <= kPanel; ++i) load_panel_row(shared.rows[i], block[i]);
+  load_panel_row(shared.floor, floor);
+
 #pragma unroll
-    for (int j = k + 1; j < kWidth; ++j)
-      pivot_row[j] = __shfl_sync(kFullWarp, rows[0][j], owner) * inverse_root;
-    // Every lane works out the next pivot, so that its root need not wait for a shuffle.
-    if (k + 1 < kPivots)
-      pivot = fmaf(-pivot_row[k + 1], pivot_row[k + 1],
-                   __shfl_sync(kFullWarp, rows[0][k + 1], owner + 1));
+  for (int k = 0; k < kPanel; ++k) {
+    const float root = inverse_root_of(block[k][k], floor[k]);
+#pragma unroll
+    for (int i = k + 1; i <= kPanel; ++i) {
+      block[i][k] *= root;
+#pragma unroll
+      for (int j = k + 1; j < kPanel; ++j)
+        if (j <= i) block[i][j] = fmaf(-block[i][k], block[j][k], block[i][j]);
+    }
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      column[r] = (r == 0 && lane_id() == owner ? 0.f : rows[r][k]) * inverse_root;
+      rows[r][k] = (r == 0 && lane_id() == first_lane + k ? 0.f : rows[r][k]) * root;
 #pragma unroll
-      for (int j = k + 1; j < kWidth; ++j) rows[r][j] = fmaf(-column[r], pivot_row[j], rows[r][j]);
+      for (int j = k + 1; j <= kPanel; ++j) rows[r][j] = fmaf(-rows[r][k], block[j][k], rows[r][j]);
     }
-    emit(k, inverse_root, column);
+    done(k, root);
   }
 }
 

@@ -12,7 +12,9 @@ namespace lplb::ipm {
 
 template <int NC, int NV>
 struct BucketLayout {
-  static constexpr int kThreads = NC <= 64 ? 256 : 4 * NC;  // a warp for each 8 pivots, or more
+  // A warp for each 8 pivots, and room for 128 registers a thread.
+  static constexpr int kThreads = NC <= 32 ? 128 : NC <= 64 ? 256 : 4 * NC;
+  static constexpr int kBlocks = 512 / kThreads;
   using Sparse = SparseSystem<kThreads, NC, NV, NC>;
   using Dense = DenseSystem<kThreads, NC, NV>;
 
@@ -24,7 +26,8 @@ struct BucketLayout {
 };
 
 template <class Layout>
-__global__ __launch_bounds__(Layout::kThreads) void bucket_kernel(const Batch<float> batch) {
+__global__ __launch_bounds__(Layout::kThreads,
+                             Layout::kBlocks) void bucket_kernel(const Batch<float> batch) {
   Layout& shared = shared_memory<Layout>();
   const Problem<float> problem = batch[blockIdx.x];
   typename Layout::Sparse sparse(shared.sparse);

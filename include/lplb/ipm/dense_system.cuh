@@ -10,9 +10,9 @@ namespace lplb::ipm {
 
 template <int kThreads, int NC, int NV>
 class DenseSystem {
-  using Solver = dense::GaussJordan<NC>;
+  using SolverShared = dense::GaussJordanShared<NC>;
   static constexpr int kWarps = kThreads / 32;
-  static_assert(NC % 8 == 0 && NV <= kThreads && Solver::kWarps <= kWarps);
+  static_assert(NC % 8 == 0 && NV <= kThreads && SolverShared::kWarps <= kWarps);
 
  public:
   static constexpr int kColumns = 1;
@@ -23,7 +23,7 @@ class DenseSystem {
     alignas(16) float weight[NV];
     float b[NC];
     float normal[NC][NC + 9];  // the upper triangle; an odd stride serves rows and columns
-    Solver solver;
+    SolverShared solver;
   };
 
   __device__ __forceinline__ DenseSystem(Shared& shared, const Problem<float>& problem)
@@ -54,21 +54,20 @@ class DenseSystem {
     if (j < NV) s_.weight[j] = x[0] * x[0];
     __syncthreads();
     // About one run of tiles for each warp.
-    constexpr int kTiles = NC <= 32 ? 1 : NC <= 48 ? 2 : NC <= 64 ? 3 : 4;
+    constexpr int kTiles = NC <= 24 ? 1 : NC <= 48 ? 2 : NC <= 64 ? 3 : 4;
     dense::upper_gram<kWarps, kTiles>(
         s_.a, s_.weight, nc_, nc_ + 1, nv_,
         [&](int i, int k, float v) { s_.normal[i][k] = i == k ? v + kRidge<float> : v; });
     __syncthreads();
-    float cost = j < nv_ ? s_.a[nc_][j] : 0.f;
-#pragma unroll 1
-    for (bool again = refine && kNeedsRefinement;; again = false) {
-      s_.solver.template solve<Solver::kMaxRows>(
-          nc_, [&](int i, int k) { return s_.normal[min(i, k)][max(i, k)]; },
-          [&](int i) { return s_.normal[i][nc_]; });
-      if (j < nv_) cost -= column_times_solution(j);
-      if (!again) break;
+    const auto rhs = [&](int i) { return s_.normal[i][nc_]; };
+    dense::GaussJordan<NC> solver(s_.solver, nc_);
+    solver.solve([&](int i, int k) { return s_.normal[min(i, k)][max(i, k)]; }, rhs);
+    float cost = j < nv_ ? s_.a[nc_][j] - column_times_solution(j) : 0.f;
+    if (refine && needs_refinement()) {
       multiply(x[0] * x[0] * cost, [&](int i, float sum) { s_.normal[i][nc_] = sum; });
       __syncthreads();
+      solver.solve_again(rhs);
+      if (j < nv_) cost -= column_times_solution(j);
     }
     step[0] = x[0] * cost;
   }
@@ -80,12 +79,14 @@ class DenseSystem {
   }
 
  private:
-  static constexpr bool kNeedsRefinement = NC > 64;  // rounding grows with the rows
+  // Rounding grows with the rows, and a tiny problem's step is mostly what cancellation leaves. In
+  // between, x is right to a few parts in 10,000 as it is.
+  __device__ __forceinline__ bool needs_refinement() const { return NC > 64 || nc_ <= 16; }
 
   __device__ __forceinline__ float column_times_solution(int j) const {
     float sums[4] = {};
 #pragma unroll
-    for (int i = 0; i < NC; ++i) sums[i % 4] += s_.solver.solution()[i] * s_.a[i][j];
+    for (int i = 0; i < NC; ++i) sums[i % 4] += s_.solver.solution[i] * s_.a[i][j];
     return (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
 

@@ -30,6 +30,10 @@ struct Batch {
     problem.b += index * b_stride;
     problem.c += index * c_stride;
     problem.x += index * first.nv;
+#ifdef __CUDA_ARCH__
+    asm("" : "+l"(problem.a));  // or the compiler repeats this 64-bit sum for every element
+    __builtin_assume(__isGlobal(problem.a));
+#endif
     if (problem.accepted) problem.accepted += index;
     return problem;
   }

@@ -22,7 +22,11 @@ constexpr int kRefinedSteps = 3;
 // x shrinks by step * step_length(top), where `top` is the largest step.
 template <class T>
 LPLB_HOST_DEVICE T step_length(T top) {
+#ifdef __CUDA_ARCH__
+  return top > 1e-9f ? __fdividef(0.999f, top) : 1.f;
+#else
   return top > T(1e-9) ? T(0.999) / top : T(1);
+#endif
 }
 
 // Whether the verdict on the iterate after step `done`, counted from 0, can affect the result.

@@ -22,6 +22,10 @@ class SparsePattern {
  public:
   static constexpr int kGroupWords = kRowWords < 4 ? kRowWords : 4;
 
+  // A row's entries are padded to whole runs, which are read without a test for each entry. One
+  // more is skipped, or all rows would start in the same banks.
+  static constexpr int kRun = 4, kMaxEntries = 2 * NV + kRun * NC;
+
   struct Range {
     int begin = 0, end = 0;
   };
@@ -108,19 +112,24 @@ class SparsePattern {
   __device__ __forceinline__ static void mark_non_zeros(Shared& s, const Problem<float>& problem) {
     const int t = threadIdx.x, nc = problem.nc, nv = problem.nv;
     for (int strip = warp_id(); strip < 4 * kRowWords; strip += kThreads / 32) {
-      const float* corner = problem.a + 8 * strip * nv + lane_id();
-      uint8_t bits[kColumnWords] = {};
+      // Clamped, not predicated: there are too few predicates to have all these loads in flight.
+      float values[8][kColumnWords];
 #pragma unroll
-      for (int w = 0; w < kColumnWords; ++w)
+      for (int r = 0; r < 8; ++r)
 #pragma unroll
-        for (int r = 0; r < 8; ++r) {
-          const bool inside = 8 * strip + r < nc && 32 * w + lane_id() < nv;
-          bits[w] |= ((inside ? corner[r * nv + 32 * w] : 0.f) != 0.f) << r;
-        }
+        for (int w = 0; w < kColumnWords; ++w)
+          values[r][w] = __ldg(problem.a + unsigned(min(8 * strip + r, nc - 1) * nv +
+                                                    min(32 * w + lane_id(), nv - 1)));
+      const uint32_t real_rows = (1u << min(max(nc - 8 * strip, 0), 8)) - 1;
+      uint32_t bits[kColumnWords] = {};
+#pragma unroll
+      for (int r = 0; r < 8; ++r)
+#pragma unroll
+        for (int w = 0; w < kColumnWords; ++w) bits[w] |= (values[r][w] != 0.f) << r;
 #pragma unroll
       for (int w = 0; w < kColumnWords; ++w)
         reinterpret_cast<uint8_t*>(&s.rows_of_column[strip / 4][32 * w + lane_id()])[strip % 4] =
-            bits[w];
+            bits[w] & real_rows;
     }
 #pragma unroll
     for (int w = 0; w < kColumnWords; ++w)
@@ -140,7 +149,8 @@ class SparsePattern {
     int count = 0;
 #pragma unroll
     for (int w = 0; w < kColumnWords; ++w) count += __popc(s.columns_of_row[w][threadIdx.x]);
-    const int begin = atomicAdd(&s.entry_count, count);
+    count = round_up(count, kRun);
+    const int begin = atomicAdd(&s.entry_count, count + 1);
     row.entries = {begin, begin + count};
     s.entries_of_row[threadIdx.x] = {begin, begin + count};
   }

@@ -14,9 +14,9 @@ namespace lplb::ipm {
 template <int kThreads, int NC, int NV, int kMaxRanks>
 class SparseSystem {
   using Pattern = SparsePattern<kThreads, NC, NV, kMaxRanks>;
-  using Solver = dense::GaussJordan<kMaxRanks>;
+  using SolverShared = dense::GaussJordanShared<kMaxRanks>;
   static constexpr int kWarps = kThreads / 32, kStride = kMaxRanks + 4;
-  static_assert(Solver::kWarps <= kWarps);
+  static_assert(SolverShared::kWarps <= kWarps);
   static_assert(kStride % 8 == 4, "the 16-byte loads of eight rows must fall in different banks");
 
   // A column, as the other members of its group see it.
@@ -44,7 +44,7 @@ class SparseSystem {
       Member member;  // in a group's row
       Share share;    // in a rank's row
       float product;  // for the residual
-    } entries[2 * NV];
+    } entries[Pattern::kMaxEntries];
     // The reduced system, less the last two columns' outer products.
     alignas(16) float reduced[kMaxRanks][kStride];
     alignas(16) float peak[kMaxRanks], artificial[kMaxRanks], rhs[kMaxRanks];
@@ -52,7 +52,7 @@ class SparseSystem {
     float2 group_terms[NC];       // what a group adds to the stiffness, and takes from the cost
     float last_x[2], last_cost[2];
     Artificial reduced_artificial;
-    Solver solver;
+    SolverShared solver;
   };
 
   __device__ __forceinline__ explicit SparseSystem(Shared& shared) : s_(shared) {}
@@ -64,6 +64,9 @@ class SparseSystem {
     nv_ = problem.nv;
     const float cost = t < nv_ ? problem.c[t] : 0.f;
     b_ = t < problem.nc ? problem.b[t] : 0.f;
+#pragma unroll
+    for (int i = 0; i < Pattern::kMaxEntries; i += kThreads)
+      if (i + t < Pattern::kMaxEntries) s_.entries[i + t].member = {};
     if (!pattern_.find(s_.pattern, problem)) return false;
 
     const auto& column = pattern_.column;
@@ -99,8 +102,8 @@ class SparseSystem {
 
     const Artificial artificial = s_.reduced_artificial;
     const float peak_weight = s_.last_x[0] * s_.last_x[0];
-    s_.solver.solve(
-        pattern_.ranks,
+    dense::solve_once(
+        s_.solver, pattern_.ranks,
         [&](int i, int j) {  // each product is the same for (j, i)
           return fmaf(
               peak_weight, s_.peak[i] * s_.peak[j],
@@ -121,19 +124,18 @@ class SparseSystem {
     publish_last(x[0]);
     __syncthreads();
     float sum = row.peak * s_.last_x[0] + row.artificial * s_.last_x[1] - b_;
-    for_each(row.entries, [&](const auto& entry, bool real) { sum += real ? entry.product : 0.f; });
+    for_each(row.entries, [&](const auto& entry) { sum += entry.product; });
     return sum;
   }
 
  private:
-  // Four entries at a time, so that their loads overlap. Past the end, the last one comes again
-  // with `real` false.
+  // A run at a time, so that its loads overlap. The padding is zero.
   template <class Visit>
   __device__ __forceinline__ void for_each(typename Pattern::Range range, Visit visit) const {
 #pragma unroll 1
-    for (int at = range.begin; at < range.end; at += 4) {
+    for (int at = range.begin; at < range.end; at += Pattern::kRun) {
 #pragma unroll
-      for (int k = 0; k < 4; ++k) visit(s_.entries[min(at + k, range.end - 1)], at + k < range.end);
+      for (int k = 0; k < Pattern::kRun; ++k) visit(s_.entries[at + k]);
     }
   }
 
@@ -151,14 +153,13 @@ class SparseSystem {
   __device__ __forceinline__ float eliminate_group() {
     const auto& column = pattern_.column;
     float pivot = ridge(), in_rank = ridge() * me_.in_rank, cost = ridge() * me_.cost, link = 0.f;
-    for_each(column.members, [&](const auto& entry, bool real) {
+    for_each(column.members, [&](const auto& entry) {
       const Member other = entry.member;
-      const float weight = real ? other.weight : 0.f;
       const float in_my_rank = other.rank == me_.rank ? other.in_rank : 0.f;
-      pivot += weight;
-      link += weight * in_my_rank;
-      in_rank += weight * (me_.in_rank - in_my_rank);
-      cost += weight * (me_.cost - other.cost);
+      pivot += other.weight;
+      link += other.weight * in_my_rank;
+      in_rank += other.weight * (me_.in_rank - in_my_rank);
+      cost += other.weight * (me_.cost - other.cost);
     });
     const float inverse_pivot = __fdividef(1.f, pivot), artificial = column.group_artificial;
     const float part = me_.weight * inverse_pivot * me_.in_rank;
@@ -176,9 +177,9 @@ class SparseSystem {
     const unsigned rank = threadIdx.x - pattern_.groups;
     if (rank >= pattern_.ranks) return;
     float diagonal = kRidge<float>, rhs = 0.f, artificial = pattern_.row.artificial;
-    for_each(pattern_.row.entries, [&](const auto& entry, bool real) {
+    for_each(pattern_.row.entries, [&](const auto& entry) {
       const Share share = entry.share;
-      if (real) diagonal += share.diagonal, rhs += share.rhs, artificial -= share.artificial;
+      diagonal += share.diagonal, rhs += share.rhs, artificial -= share.artificial;
     });
     s_.reduced[rank][rank] = diagonal, s_.rhs[rank] = rhs, s_.artificial[rank] = artificial;
   }
@@ -220,10 +221,10 @@ class SparseSystem {
   // c - A^T y for this thread's scaled column. Whole warps call.
   __device__ __forceinline__ float reduced_cost(const Artificial& artificial,
                                                 float inverse_pivot) const {
-    const float* y = s_.solver.solution();
+    const float* y = s_.solver.solution;
     float peak_dot = 0.f, artificial_dot = 0.f;
 #pragma unroll
-    for (int r = 0; r < Solver::kMaxRows; ++r) {
+    for (int r = 0; r < SolverShared::kMaxRows; ++r) {
       const int i = lane_id() + 32 * r;
       if (i < pattern_.ranks)
         peak_dot += s_.peak[i] * y[i], artificial_dot += s_.artificial[i] * y[i];
@@ -233,9 +234,9 @@ class SparseSystem {
 
     const float mine = fmaf(-me_.in_rank, y[me_.rank], me_.cost);
     float sum = ridge() * mine;
-    for_each(pattern_.column.members, [&](const auto& entry, bool real) {
+    for_each(pattern_.column.members, [&](const auto& entry) {
       const Member other = entry.member;
-      sum += (real ? other.weight : 0.f) * (mine - fmaf(-other.in_rank, y[other.rank], other.cost));
+      sum += other.weight * (mine - fmaf(-other.in_rank, y[other.rank], other.cost));
     });
     sum -= pattern_.column.group_artificial * artificial.weight * artificial_cost;
     if (threadIdx.x == nv_ - 2) return peak_cost;

@@ -10,7 +10,7 @@ namespace lplb::ipm {
 
 struct TiledLayout {
   // A balancing LP needs no room for A itself, so one of these sizes still fits shared memory.
-  static constexpr int kSparseRows = 224, kSparseColumns = 320, kSparseRanks = 160;
+  static constexpr int kSparseRows = 200, kSparseColumns = 320, kSparseRanks = 160;
   static constexpr int kThreads = 4 * kSparseRanks;
   using Sparse = SparseSystem<kThreads, kSparseRows, kSparseColumns, kSparseRanks>;
   using Tiled = TiledSystem<kThreads>;

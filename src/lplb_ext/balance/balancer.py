@@ -92,8 +92,8 @@ class Balancer(nn.Module):
         `counts_by_rank` is (ranks, experts): every rank's `count`. When all ranks dispatch with it,
         each slot gets exactly its quota of `plan(counts_by_rank.sum(0))`.
 
-        Padding and negative ids give -1. An id from `experts` to `2 * experts - 1` is a fused shared
-        expert, and gives `slots + id - experts`. A larger one gives -1.
+        Padding and negative ids give -1. An id from `experts` to `2 * experts - 1` is a fused
+        shared expert, and gives `slots + id - experts`. A larger one gives -1.
         """
         return self._dispatch(topk_ids, counts_by_rank, rank, num_valid, alone=False)
 
@@ -157,7 +157,7 @@ def _checked_rank(rank: int | None, num_ranks: int, group: "dist.ProcessGroup | 
     if members != num_ranks:
         raise ValueError(f"exchange_group has {members} members, but needs num_ranks, {num_ranks}")
     if rank not in (None, mine):
-        # The exchange puts this process's counts in row `mine`; any other row would break the quotas.
+        # This process's counts land in row `mine`; any other row would break the quotas.
         raise ValueError(
             f"rank is {rank}, but needs to be this process's in exchange_group, {mine}"
         )
