@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from benchmarks.measure import Call, data_folder, device_us, print_table, scratch_bytes
-from lplb_ext import Balancer
+from lplb_ext import Balancer, rebalance_experts
 from tests.judge.loads import (
     SETUPS,
     TIMED_LAYER,
@@ -18,6 +18,7 @@ from tests.judge.loads import (
     greedy_placement,
     recorded_counts,
     ring,
+    run_pair,
 )
 
 # Recorded on an H100 80GB HBM3 with `device_us`: SGLang's route at 128 and at 4,096 tokens, as its
@@ -55,6 +56,13 @@ def timings(layers: list[Case]) -> list[str]:
     return [f"{np.mean(each):,.1f} ({max(each):,.1f})" for each in times]
 
 
+def on_our_placement(data: Path | None, ranks: int, spare: int) -> list[Case]:
+    history = torch.tensor(run_pair(data)[0])
+    phy2log = rebalance_experts(history, history.shape[1] + spare, None, 1, ranks)[0].numpy()
+    layers = zip(cases(data, ranks, spare), phy2log, strict=True)
+    return [case._replace(phy2log=placement) for case, placement in layers]
+
+
 def hard_cases(data: Path | None) -> Iterator[tuple[str, list[Case]]]:
     if data:
         layers = recorded_counts(data, "dsr1_skewed")[3:]
@@ -75,6 +83,10 @@ def main() -> None:
     print_table(
         ["ranks, spare slots", *ours, "SGLang, 128", "SGLang, 4,096", "prototype's plan"],
         (["{}, {}".format(*s), *timings(cases(data, *s)), *PEERS[s]] for s in SETUPS),
+    )
+    print_table(
+        ["on our placement", *ours],
+        (["{}, {}".format(*s), *timings(on_our_placement(data, *s))] for s in SETUPS),
     )
     print_table(["hard case", *ours], ([name, *timings(c)] for name, c in hard_cases(data)))
     routes = {n: route(cases(data, 32, 32)[TIMED_LAYER], n) for n in (4096, 40960)}

@@ -36,7 +36,7 @@ def data(request):
     folder = request.config.getoption("--data")
     if folder is None:
         pytest.skip("needs --data")
-    return folder
+    return folder.resolve()
 
 
 @pytest.fixture(scope="session", params=["generated", "real"])

@@ -1,8 +1,5 @@
 """The whole call across real processes."""
 
-from contextlib import contextmanager
-from datetime import timedelta
-
 import numpy as np
 import pytest
 import torch
@@ -12,27 +9,10 @@ import torch.multiprocessing as mp
 from lplb_ext import Balancer
 from tests.balance.checks import assert_routes_exactly, random_case
 from tests.judge.loads import deal
+from tests.processes import world
 
 CASE = random_case(4, 6, 16, picks=2400, seed=0)
 IDS = [ids.reshape(-1, 8) for ids in deal(CASE, 0, [1600, 80, 0, 720])]  # rank 2 is idle
-
-
-@pytest.fixture(autouse=True)
-def loopback(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-
-
-@contextmanager
-def world(backend, folder, rank, size):
-    store = dist.FileStore(str(folder / "store"), size)
-    dist.init_process_group(
-        backend, store=store, rank=rank, world_size=size, timeout=timedelta(minutes=5)
-    )
-    try:
-        yield dist.group.WORLD
-    finally:
-        dist.destroy_process_group()
 
 
 def run_rank(rank, folder):

@@ -74,15 +74,22 @@ def deal(case: Case, seed, picks_per_rank=None):
     return np.split(ids, np.cumsum(picks_per_rank)[:-1])
 
 
-@cache
-def _layers(data, ranks, spare):
+def run_pair(data: Path | None):
+    """The load that placements are made from, and the one that they meet; each (58, 256)."""
     if data:
-        placements = np.load(data / "moe" / "eplb_placements.npz")[f"ep{ranks}_r{spare}"]
-        return placements.astype(np.int64), run_counts(data, CURRENT)
+        return run_counts(data, HISTORY), run_counts(data, CURRENT)
     rng = np.random.default_rng(0)
     history = rng.lognormal(sigma=0.5, size=(LAYERS, EXPERTS))
-    placements = [greedy_placement(weights, ranks, spare) for weights in history]
-    return placements, history * rng.lognormal(sigma=0.3, size=history.shape)
+    return history, history * rng.lognormal(sigma=0.3, size=history.shape)
+
+
+@cache
+def _layers(data, ranks, spare):
+    history, current = run_pair(data)
+    if data:
+        placements = np.load(data / "moe" / "eplb_placements.npz")[f"ep{ranks}_r{spare}"]
+        return placements.astype(np.int64), current
+    return [greedy_placement(weights, ranks, spare) for weights in history], current
 
 
 def cases(data: Path | None, ranks, spare, tokens_per_rank=512):

@@ -8,12 +8,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import lplb_ext.balance.ops  # noqa: F401 (defines the ops)
-from lplb_ext.placement import check_int, checked_placement
+from lplb_ext.placement.checks import check_int, checked_placement
 
 NumValid = Tensor | int | None
 
 # Newer releases of torch warn about the older name.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
 class Balancer(nn.Module):
@@ -61,7 +61,7 @@ class Balancer(nn.Module):
         if self.exchange_group is None:
             return self._dispatch(topk_ids, counts, self.rank, num_valid, alone=True)
         gathered = counts.new_empty(self.num_ranks * self.num_experts)
-        _all_gather(gathered, counts, group=self.exchange_group)
+        all_gather(gathered, counts, group=self.exchange_group)
         return self.dispatch(topk_ids, gathered.view(self.num_ranks, -1), self.rank, num_valid)
 
     def count(self, topk_ids: Tensor, num_valid: NumValid = None) -> Tensor:

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from lplb_ext._library import check_same_device, library, op_without_gradient
 
+MAX_ROWS, MAX_COLUMNS = 512, 2048
+
 library.define("_ipm_buckets() -> int[]")
 
 
