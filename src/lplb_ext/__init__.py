@@ -3,15 +3,19 @@
 Importing the package registers its ops under `torch.ops.lplb`.
 """
 
+from lplb_ext import sglang
 from lplb_ext.balance.balancer import Balancer
 from lplb_ext.ipm.balancing_lp import BalancingLP, balancing_lp
 from lplb_ext.ipm.reference import solve_ipm_torch_reference
 from lplb_ext.ipm.solve import solve_ipm, warmup
+from lplb_ext.placement.rebalance import rebalance_experts
 
 __all__ = [
     "Balancer",
     "BalancingLP",
     "balancing_lp",
+    "rebalance_experts",
+    "sglang",
     "solve_ipm",
     "solve_ipm_torch_reference",
     "warmup",

@@ -1,0 +1,158 @@
+"""The entry point that SGLang's plug-in loader calls.
+
+It runs for every user, before the server's arguments are known. So each hook wraps SGLang's
+function, and decides at the call whose code runs.
+"""
+
+import functools
+import inspect
+import logging
+import os
+import pkgutil
+import sys
+import threading
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lplb_ext.balance.balancer import NumValid
+from lplb_ext.placement.rebalance import rebalance_experts
+from lplb_ext.sglang.solver import ExchangedCounts, LPLBSolver, dispatch_probability
+
+logger = logging.getLogger(__name__)
+
+_Original = Callable[..., Any]
+_SOLVER = "sglang.srt.eplb.lplb_solver.LPLBSolver"
+_ROUTER = "sglang.srt.layers.moe.topk"
+_SETTINGS = "sglang.srt.runtime_context"
+
+
+class _Hook(NamedTuple):
+    target: str
+    around: Callable[..., object]
+    parameters: list[str]  # that the target must have
+
+
+class _Routing(threading.local):
+    num_valid: NumValid = None  # of the rows that are being routed
+
+
+_routing = _Routing()
+
+
+def register() -> None:
+    """Hooks all of the parts that are switched on, or none."""
+    parts = {name: hooks for name, hooks in _parts().items() if _is_on(name)}
+    hooks = [hook for part in parts.values() for hook in part]
+    try:
+        for name in "get_exec", "get_device":
+            pkgutil.resolve_name(f"{_SETTINGS}:{name}")
+        for hook in hooks:
+            _check(hook)
+    except Exception as error:  # an import can raise anything
+        logger.warning("lplb-ext does not fit this SGLang, and changes nothing: %s", error)
+        return
+    _register(hooks)
+    states = ", ".join(f"{name} {'on' if name in parts else 'off'}" for name in _parts())
+    logger.info("lplb-ext, for --ep-dispatch-algorithm lp: %s", states)
+
+
+def _parts() -> dict[str, list[_Hook]]:
+    dispatch = "sglang.kernels.ops.lplb.cuda_solver.dispatch_probability"
+    rebalance = "sglang.srt.eplb.eplb_algorithms.deepseek.rebalance_experts"
+    return {
+        "balancer": [
+            _Hook(f"{_SOLVER}.__init__", _construct, _parameters(LPLBSolver.__init__)),
+            _Hook(f"{_SOLVER}.solve", _solve, ["self", "topk_ids"]),
+            _Hook(dispatch, _dispatch, _parameters(dispatch_probability)),
+        ],
+        "placement": [_Hook(rebalance, _rebalance, _parameters(rebalance_experts))],
+    }
+
+
+def _is_on(part: str) -> bool:
+    value = os.environ.get(f"LPLB_SGLANG_{part.upper()}", "1")
+    return value.strip().lower() not in ("0", "false", "no", "off")
+
+
+def _parameters(function: Callable[..., object]) -> list[str]:
+    return list(inspect.signature(function).parameters)
+
+
+def _check(hook: _Hook) -> None:
+    found = _parameters(pkgutil.resolve_name(hook.target))
+    if found != hook.parameters:
+        raise TypeError(f"{hook.target} takes {found}, not {hook.parameters}")
+
+
+def _register(hooks: list[_Hook]) -> Any:
+    module = import_module("sglang.srt.plugins.hook_registry")
+    for hook in hooks:
+        module.HookRegistry.register(hook.target, hook.around, module.HookType.AROUND)
+    return module.HookRegistry
+
+
+def _setting(read: Callable[[Any], str | None], unpublished: str) -> str | None:
+    try:
+        return read(import_module(_SETTINGS))
+    except ValueError:  # there is no server
+        return unpublished
+
+
+def _algorithm(unpublished: str) -> str | None:
+    return _setting(lambda server: server.get_exec().moe.ep_dispatch_algorithm, unpublished)
+
+
+def _is_supported(device: str | None) -> bool:
+    return device == "cpu" or (device == "cuda" and torch.version.cuda is not None)
+
+
+def _construct(original: _Original, self: Any, phy2log: Tensor, *args: Any, **kwargs: Any) -> None:
+    # Whoever builds a solver outside a server wants the LP.
+    if _algorithm(unpublished="lp") != "lp" or not _is_supported(phy2log.device.type):
+        original(self, phy2log, *args, **kwargs)
+        return
+    self.lplb_ext_solver = LPLBSolver(phy2log, *args, **kwargs)
+    _hook_padding()
+
+
+def _solve(original: _Original, self: object, topk_ids: Tensor) -> object:
+    if ours := getattr(self, "lplb_ext_solver", None):
+        return ours.solve(topk_ids, _routing.num_valid)
+    return original(self, topk_ids)
+
+
+def _dispatch(
+    original: _Original, topk_ids: Tensor, log2phy_prob: object, *args: Any, **kwargs: Any
+) -> object:
+    if isinstance(log2phy_prob, ExchangedCounts):
+        return dispatch_probability(topk_ids, log2phy_prob)
+    return original(topk_ids, log2phy_prob, *args, **kwargs)
+
+
+def _rebalance(original: _Original, *args: Any, **kwargs: Any) -> object:
+    device = _setting(lambda server: server.get_device().device, unpublished="cpu")
+    ours = _algorithm(unpublished="none") == "lp" and _is_supported(device)
+    return (rebalance_experts if ours else original)(*args, **kwargs)
+
+
+@functools.cache
+def _hook_padding() -> None:
+    """Waits for the first solver. By then a server has imported the router, which takes seconds."""
+    router = getattr(sys.modules.get(_ROUTER), "_post_process_topk_ids", None)
+    found = _parameters(router) if router else []
+    fits = found[5:6] == ["num_token_non_padded"]
+    if fits:
+        _register([_Hook(f"{_ROUTER}._post_process_topk_ids", _route, found)]).apply_hooks()
+    logger.info("lplb-ext routes picks; padding rows are %s", "left out" if fits else "counted")
+
+
+def _route(original: _Original, *args: Any, **kwargs: Any) -> object:
+    _routing.num_valid = args[5] if len(args) > 5 else kwargs.get("num_token_non_padded")
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _routing.num_valid = None
