@@ -16,12 +16,13 @@ export PATH := $(abspath $(BIN)):$(PATH)
 demo: install
 	$(BIN)/python examples/demo.py
 
-test: install
+test: install $(VENV)/.sglang
 	$(BIN)/python -m pytest $(DATA_OPTION)
 
 bench: install
 	$(BIN)/python -m benchmarks.solve_ipm $(DATA_OPTION)
 	$(BIN)/python -m benchmarks.balance $(DATA_OPTION)
+	$(BIN)/python -m benchmarks.placement $(DATA_OPTION)
 
 sanitize: install
 	.ci/sanitize
@@ -61,7 +62,13 @@ $(VENV)/.build-requirements: pyproject.toml $(VENV)/.created
 	touch $@
 
 $(VENV)/.installed: $(VENV)/.build-requirements setup.py $(NATIVE) | compiler
-	$(PIP) install --no-build-isolation --editable '.[test]'
+	$(PIP) install --no-warn-conflicts --no-build-isolation --editable '.[test]'
+	touch $@
+
+# SGLang needs Python 3.11. Without it, its tests are skipped.
+$(VENV)/.sglang: pyproject.toml | $(VENV)/.installed
+	$(PIP) install --quiet --no-warn-conflicts --group sglang-imports
+	$(PIP) install --quiet --no-deps 'sglang==1.0.1; python_version >= "3.11"'
 	touch $@
 
 $(VENV)/.linters: pyproject.toml $(VENV)/.created

@@ -1,0 +1,3 @@
+from lplb_ext.cli.main import main
+
+main()
