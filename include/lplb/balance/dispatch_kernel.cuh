@@ -34,6 +34,7 @@ class BlockDispatcher {
     planner_.plan([&] { prepare(valid); });
     const auto cluster = cooperative_groups::this_cluster();
     if (gridDim.x > 1) cluster.sync();
+    sum_earlier_warps();
     planner_.team.each(planner_.tables.header->splits, [&](int split) {
       uint32_t in_earlier_blocks = 0;
 #pragma unroll
@@ -68,6 +69,7 @@ class BlockDispatcher {
     const unsigned experts = arguments_.shape.experts, parts = max(blockDim.x / experts, 1);
     planner_.team.each(
         experts, [&](int expert) { planner_.state.totals[expert] = router_.earlier[expert] = 0; });
+    planner_.team.each(arguments_.shape.max_splits(), [&](int split) { block_counts_[split] = 0; });
     __syncthreads();
     planner_.team.each(parts * experts, [&](unsigned job) {
       router_.add_counts(planner_.team, arguments_, planner_.state, job % experts, job / experts,
@@ -75,28 +77,34 @@ class BlockDispatcher {
     });
   }
 
-  // All warps but the first call. Leaves in each warp's counters the picks of the warps before it.
+  // All warps but the first call.
   __device__ __forceinline__ void prepare(int64_t valid) const {
     const Tables& tables = planner_.tables;
     const Header header = *tables.header;
-    const int helpers = blockDim.x - 32;
     // From the last thread down, since short inputs leave the last warps without picks.
-    const int helper = blockDim.x - 1 - threadIdx.x;
-    for (int edge = helper; edge < header.edges; edge += helpers)
+    for (int edge = blockDim.x - 1 - threadIdx.x; edge < header.edges; edge += blockDim.x - 32)
       router_.read_own_picks(arguments_, tables, edge);
-    if (routes_picks()) {
-      uint32_t* const counts = counts_of_warp(warp_id() - 1);
-      for (int split = lane_id(); split < header.splits; split += 32) counts[split] = 0;
-      __syncwarp();
-      const int64_t first = first_pick();
-      for_each_id<4>(arguments_.picks.ids, first + lane_id(), min(first + params_.stretch, valid),
-                     32, [&](auto id) {
-                       const int split = look_up(tables, id).split;
-                       if (split >= 0) atomicAdd(&counts[split], 1);
-                     });
-    }
-    __barrier_sync_count(1, helpers);
-    for (int split = helper; split < header.splits; split += helpers) {
+    if (!routes_picks()) return;
+    uint32_t* const counts = counts_of_warp(warp_id() - 1);
+    for (int split = lane_id(); split < header.splits; split += 32) counts[split] = 0;
+    __syncwarp();
+    const int64_t first = first_pick();
+    for_each_id<4>(arguments_.picks.ids, first + lane_id(), min(first + params_.stretch, valid), 32,
+                   [&](auto id) {
+                     const int split = look_up(tables, id).split;
+                     if (split >= 0) atomicAdd(&counts[split], 1);
+                   });
+    if (gridDim.x == 1) return;
+    __syncwarp();
+    for (int split = lane_id(); split < header.splits; split += 32)
+      atomicAdd(&block_counts_[split], counts[split]);
+  }
+
+  // Leaves in each warp's counters the picks of the warps before it. From the last thread down,
+  // since the first ones find the routes meanwhile.
+  __device__ __forceinline__ void sum_earlier_warps() const {
+    const int splits = planner_.tables.header->splits;
+    for (int split = blockDim.x - 1 - threadIdx.x; split < splits; split += blockDim.x) {
       uint32_t sum = 0;
       for (int first = 0; first < params_.routing_warps; first += 8) {
         uint32_t counts[8];
@@ -107,7 +115,6 @@ class BlockDispatcher {
         for (int k = 0; k < 8; sum += counts[k++])
           if (first + k < params_.routing_warps) counts_of_warp(first + k)[split] = sum;
       }
-      block_counts_[split] = sum;
     }
   }
 
