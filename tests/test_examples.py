@@ -28,7 +28,10 @@ def test_the_expert_parallel_layer_is_balanced_and_unchanged():
     assert "output equals" in output
 
 
-def test_the_readme_snippets_run():
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert snippets
-    output_of("-c", "\n".join(snippets))
+def test_the_snippets_of_the_docs_run():
+    pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    programs = [
+        "\n".join(re.findall(r"```python\n(.*?)```", p.read_text(), re.DOTALL)) for p in pages
+    ]
+    assert programs[0]
+    print(output_of("-c", "import sys\nfor page in sys.argv[1:]: exec(page, {})", *programs))
