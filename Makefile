@@ -23,6 +23,8 @@ bench: install
 	$(BIN)/python -m benchmarks.solve_ipm $(DATA_OPTION)
 	$(BIN)/python -m benchmarks.balance $(DATA_OPTION)
 	$(BIN)/python -m benchmarks.placement $(DATA_OPTION)
+	$(BIN)/python -m benchmarks.dense
+	$(BIN)/python -m benchmarks.solve_lp $(DATA_OPTION)
 
 sanitize: install
 	.ci/sanitize

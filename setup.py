@@ -12,11 +12,11 @@ ROOT = Path(__file__).parent.resolve()
 
 # The stable ABI as of torch 2.10: one build loads under every later torch.
 COMMON_FLAGS = ["-O3", "-std=c++20", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
-CXX_FLAGS = ["-fvisibility=hidden", "-g0", "-Wall"]
+CXX_FLAGS = ["-fvisibility=hidden", "-fopenmp-simd", "-g0", "-Wall"]
 NVCC_FLAGS = [
     "-gencode=arch=compute_90,code=[sm_90,compute_90]",
     "-Xcompiler=-fvisibility=hidden",
-    "-Xptxas=--warn-on-spills,--warn-on-double-precision-use",
+    "-Xptxas=--warn-on-spills",
     # torch turns these operators off, and cuBLASDx needs them.
     "-U__CUDA_NO_HALF_OPERATORS__",
     "-U__CUDA_NO_HALF_CONVERSIONS__",

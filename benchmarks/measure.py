@@ -19,7 +19,7 @@ def data_folder(description: str | None) -> Path | None:
     if data and not (data / "moe").is_dir():
         parser.error(f"{data} has no folder moe")
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "No GPU"
-    loads = "DeepSeek-V3's loads" if data else "generated loads (the peers were timed on real ones)"
+    loads = "real data" if data else "generated data"
     print(f"{gpu}, torch {torch.__version__}, {loads}. Times are in microseconds.")
     return data
 

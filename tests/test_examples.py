@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -26,6 +28,14 @@ def test_the_expert_parallel_layer_is_balanced_and_unchanged():
     assert sum(before) == sum(after) == 2048
     assert max(after) == 512 < max(before)
     assert "output equals" in output
+
+
+def test_unequal_gpus_finish_together():
+    even, balanced = map(
+        float, re.findall(r"ends after (\S+) ms", output_of("examples/unequal_gpus.py"))
+    )
+    assert balanced == pytest.approx(4800 / 300, rel=1e-3)
+    assert even > 1.2 * balanced
 
 
 def test_the_snippets_of_the_docs_run():

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 #include <type_traits>
-#include <vector>
 
+#include "common/owned.h"
 #include "common/serial_team.h"
 #include "lplb/balance/router.h"
 
@@ -13,29 +13,6 @@ namespace lplb::balance {
 namespace {
 
 constexpr SerialTeam kTeam;
-
-// A PlanState or a Router, with zeroed memory of its own.
-template <class Arrays>
-class Owned {
- public:
-  explicit Owned(Shape shape)
-      : memory_(bytes(shape)), arena_(memory_.data()), arrays(arena_, shape) {}
-
- private:
-  static_assert(__STDCPP_DEFAULT_NEW_ALIGNMENT__ >= Arena::kAlignment);
-
-  static int bytes(Shape shape) {
-    Arena arena;
-    const Arrays measured(arena, shape);
-    return arena.used();
-  }
-
-  std::vector<char> memory_;
-  Arena arena_;
-
- public:
-  const Arrays arrays;
-};
 
 Tables view_tables(const void* memory, Shape shape) {
   Arena arena(const_cast<void*>(memory));

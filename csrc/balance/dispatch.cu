@@ -9,23 +9,17 @@ namespace {
 constexpr int kThreads = 1024;
 constexpr int kRoundsForOneBlock = 3;  // of 32 picks a warp; up to this, a cluster saves nothing
 
-int shared_bytes(const DispatchParams& params) {
-  Arena shared;
-  const BlockDispatcher measured(shared, params);
-  return shared.used();
-}
-
 }  // namespace
 
 cudaError_t launch(const DispatchArguments& arguments, cudaStream_t stream) {
   DispatchParams params{arguments, kThreads / 32 - 1};
-  while (shared_bytes(params) > kMaxSharedBytes) --params.routing_warps;
+  while (bytes_of<BlockDispatcher>(params) > kMaxSharedBytes) --params.routing_warps;
   const int64_t rounds = ceil_div(arguments.picks.size(), 32 * params.routing_warps);
   const int blocks =
       rounds <= kRoundsForOneBlock ? 1 : std::min<int64_t>(rounds, kMaxClusterBlocks);
   params.stretch = 32 * ceil_div(rounds, blocks);
   return lplb::launch<dispatch_kernel<kThreads>>(
-      {blocks, kThreads, size_t(shared_bytes(params)), true}, stream, params);
+      {blocks, kThreads, bytes_of<BlockDispatcher>(params), true}, stream, params);
 }
 
 }  // namespace lplb::balance

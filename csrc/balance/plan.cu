@@ -6,8 +6,6 @@
 cudaError_t lplb::balance::launch(const PlanArguments& arguments, cudaStream_t stream) {
   constexpr int kMaxThreads = 1024;
   const int threads = std::clamp(round_up(arguments.shape.slots, 32), kNarrow, kMaxThreads);
-  Arena shared;
-  const BlockPlanner measured(shared, arguments.shape);
-  return lplb::launch<plan_kernel<kMaxThreads>>({arguments.batch, threads, size_t(shared.used())},
-                                                stream, arguments);
+  return lplb::launch<plan_kernel<kMaxThreads>>(
+      {arguments.batch, threads, bytes_of<BlockPlanner>(arguments.shape)}, stream, arguments);
 }

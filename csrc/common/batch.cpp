@@ -18,11 +18,12 @@ Sizes leading_sizes(const Operand& operand) {
   return sizes.slice(0, sizes.size() - operand.core_dims);
 }
 
-std::optional<int64_t> single_stride(const Tensor& tensor, int64_t core_dims, Sizes batch) {
+std::optional<int64_t> single_stride(const Tensor& tensor, const Operand& operand, Sizes batch) {
   const Sizes sizes = tensor.sizes(), strides = tensor.strides();
   int64_t d = sizes.size() - 1;
-  for (int64_t dense = 1; core_dims--; dense *= sizes[d--])
-    if (sizes[d] != 1 && strides[d] != dense) return std::nullopt;
+  for (int64_t dense = 1, left = operand.core_dims; left--; dense *= sizes[d--])
+    if (operand.layout == Layout::kContiguous && sizes[d] != 1 && strides[d] != dense)
+      return std::nullopt;
   int64_t stride = 0, problems = 1;
   for (size_t b = batch.size(); b--; problems *= batch[b], --d) {
     const int64_t here = d >= 0 && sizes[d] != 1 ? strides[d] : 0;
@@ -66,10 +67,10 @@ std::vector<int64_t> BatchShape::followed_by(Sizes core) const {
 
 FlatOperand BatchShape::flatten(const Operand& operand) const {
   Tensor tensor = operand.argument.tensor;
-  auto stride = single_stride(tensor, operand.core_dims, sizes_);
+  auto stride = single_stride(tensor, operand, sizes_);
   if (!stride) {
     tensor = torch::stable::contiguous(tensor);
-    stride = single_stride(tensor, operand.core_dims, sizes_);
+    stride = single_stride(tensor, operand, sizes_);
   }
   if (stride) return {tensor, *stride};
   const Sizes core = tensor.sizes().slice(tensor.dim() - operand.core_dims);

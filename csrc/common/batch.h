@@ -7,13 +7,17 @@
 
 namespace lplb {
 
+// Of one problem's part.
+enum class Layout { kContiguous, kAny };
+
 // An argument whose last `core_dims` dimensions belong to one problem.
 struct Operand {
   Argument argument;
   int64_t core_dims;
+  Layout layout = Layout::kContiguous;  // that the kernel can read
 };
 
-// Each problem's part is contiguous, and starts `stride` elements after the one before.
+// Each problem's part has the operand's layout, and starts `stride` elements after the one before.
 struct FlatOperand {
   Tensor tensor;
   int64_t stride;

@@ -15,6 +15,10 @@ struct SerialTeam {
   bool any(bool mine) const { return mine; }
   uint64_t sum(uint64_t mine) const { return mine; }
   uint32_t max(uint32_t mine) const { return mine; }
+  template <class... T>
+  void sums(T&...) const {}
+  template <class... T>
+  void maxima(T&...) const {}
 
   static void add(uint32_t& target, uint32_t value) { target += value; }
   static bool lower(int& target, int value) {

@@ -31,6 +31,13 @@ Tensor allocate(const Tensor& beside, Sizes sizes, ScalarType dtype) {
   return Tensor(handle);
 }
 
+std::optional<Tensor> allocate(const Tensor& beside, Workspace& workspace) {
+  if (!workspace.bytes) return std::nullopt;
+  Tensor memory = allocate(beside, {workspace.blocks, workspace.bytes}, ScalarType::Byte);
+  workspace.memory = write<char>(memory);
+  return memory;
+}
+
 bool may_overlap(const Tensor& a, const Tensor& b) {
   return a.numel() && b.numel() && read<char>(a) < end_of(b) && read<char>(b) < end_of(a);
 }

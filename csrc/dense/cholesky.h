@@ -3,51 +3,50 @@
 
 #include <vector>
 
+#include "dense/vectors.h"
+#include "lplb/common/matrix_view.h"
 #include "lplb/dense/pivot.h"
 
 namespace lplb::dense {
 
 template <class T>
-inline void add_scaled(T* __restrict target, const T* __restrict source, T factor, int count) {
-  for (int i = 0; i < count; ++i) target[i] += factor * source[i];
-}
-
-// Keeps its scratch between calls.
-template <class T>
 class CpuCholesky {
  public:
-  explicit CpuCholesky(int n) : n_(n), floor_(n) {}
+  explicit CpuCholesky(int n) : n_(n), storage_(size_by_columns(n, n)) {}
 
-  // Overwrites the upper triangle of `h` with its factor, whose diagonal is stored inverted.
-  void factor(T* h) {
-    for (int k = 0; k < n_; ++k) floor_[k] = kPivotTolerance<T> * h[k * n_ + k];
+  // The caller fills the lower triangle. It becomes the factor, with its diagonal inverted.
+  MatrixView<T> matrix() { return by_columns(storage_.data(), n_); }
+
+  // Drops the pivots at or below `tolerance` of their diagonal. Returns the first, counted from 1,
+  // or else 0.
+  int factor(T tolerance) {
+    const MatrixView<T> h = matrix();
+    int dropped = 0;
     for (int k = 0; k < n_; ++k) {
-      T* const row = h + k * n_;
-      const T inverse_root = row[k] = inverse_root_of(row[k], floor_[k]);
-      for (int j = k + 1; j < n_; ++j) row[j] *= inverse_root;
-      for (int i = k + 1; i < n_; ++i)
-        if (row[i] != 0) add_scaled(h + i * n_ + i, row + i, -row[i], n_ - i);
+      const T floor = tolerance * h(k, k);
+      int j = 0;
+      for (; j + 4 <= k; j += 4)
+        add_four_scaled(&h(k, k), &h(k, j), h.column_stride,
+                        {-h(k, j), -h(k, j + 1), -h(k, j + 2), -h(k, j + 3)}, n_ - k);
+      for (; j < k; ++j) add_scaled(&h(k, k), &h(k, j), -h(k, j), n_ - k);
+      const T inverse_root = h(k, k) = inverse_root_of(h(k, k), floor);
+      for (int i = k + 1; i < n_; ++i) h(i, k) *= inverse_root;
+      if (inverse_root == 0 && !dropped) dropped = k + 1;
     }
+    return dropped;
   }
 
   // Turns a right-hand side into the solution.
-  void substitute(const T* h, T* y) const {
-    for (int k = 0; k < n_; ++k) {
-      const T* const row = h + k * n_;
-      y[k] *= row[k];
-      add_scaled(y + k + 1, row + k + 1, -y[k], n_ - k - 1);
-    }
-    for (int k = n_; k--;) {
-      const T* const row = h + k * n_;
-      T rest = y[k];
-      for (int j = k + 1; j < n_; ++j) rest -= row[j] * y[j];
-      y[k] = rest * row[k];
-    }
+  void solve(T* y) {
+    const MatrixView<T> h = matrix();
+    for (int k = 0; k < n_; ++k)
+      add_scaled(y + k + 1, &h(k, k) + 1, -(y[k] *= h(k, k)), n_ - k - 1);
+    for (int k = n_; k--;) y[k] = (y[k] - dot(&h(k, k) + 1, y + k + 1, n_ - k - 1)) * h(k, k);
   }
 
  private:
   const int n_;
-  std::vector<T> floor_;
+  std::vector<T> storage_;
 };
 
 }  // namespace lplb::dense

@@ -6,7 +6,7 @@
 #include <numeric>
 #include <type_traits>
 
-#include "dense/cholesky.h"
+#include "dense/normal_equations.h"
 #include "ipm/solvers.h"
 #include "lplb/ipm/rule.h"
 
@@ -18,19 +18,17 @@ template <class T>
 class CpuSolver {
  public:
   CpuSolver(int nc, int nv)
-      : nc_(nc),
-        nv_(nv),
-        columns_(nv * nc),
-        normal_(nc * nc),
+      : nv_(nv),
         y_(nc),
-        row_sums_(nc),
         x_(nv),
         next_(nv),
         step_(nv),
-        cholesky_(nc) {}
+        weight_(nv),
+        weighted_(nv),
+        normal_(nc, nv) {}
 
   void solve(const Problem<T>& problem) {
-    load(problem);
+    normal_.load(problem.a);
     std::fill(x_.begin(), x_.end(), T(1));
     Verdict<T> verdict;
     for (int done = 0; done < problem.iterations; ++done) {
@@ -50,59 +48,39 @@ class CpuSolver {
   }
 
  private:
-  T* column(int j) { return columns_.data() + j * nc_; }
-
-  void load(const Problem<T>& problem) {
-    for (int j = 0; j < nv_; ++j)
-      for (int i = 0; i < nc_; ++i) column(j)[i] = problem.a[i * nv_ + j];
-  }
-
   void find_step(const Problem<T>& problem, bool refine) {
-    std::fill(normal_.begin(), normal_.end(), T(0));
-    for (int j = 0; j < nv_; ++j) {
-      const T *values = column(j), weight = x_[j] * x_[j];
-      for (int i = 0; i < nc_; ++i)
-        if (values[i] != 0)
-          dense::add_scaled(&normal_[i * nc_ + i], values + i, weight * values[i], nc_ - i);
-    }
-    for (int i = 0; i < nc_; ++i) normal_[i * nc_ + i] += kRidge<T>;
-    cholesky_.factor(normal_.data());
-
+    for (int j = 0; j < nv_; ++j) weight_[j] = x_[j] * x_[j];
+    normal_.factor(weight_.data(), dense::kPivotTolerance<T>, kRidge<T>);
     std::copy_n(problem.c, nv_, step_.begin());
-    project(problem, step_.data());
-    if (refine) project(problem, step_.data());
+    project(step_.data());
+    if (refine) project(step_.data());
     for (int j = 0; j < nv_; ++j) step_[j] *= x_[j];
   }
 
   // cost -= A^T y, where (A X^2 A^T + ridge) y = A X^2 cost.
-  void project(const Problem<T>& problem, T* cost) {
-    std::fill(y_.begin(), y_.end(), T(0));
-    for (int j = 0; j < nv_; ++j)
-      dense::add_scaled(y_.data(), column(j), x_[j] * x_[j] * cost[j], nc_);
-    cholesky_.substitute(normal_.data(), y_.data());
-    for (int i = 0; i < nc_; ++i) dense::add_scaled(cost, problem.a + i * nv_, -y_[i], nv_);
+  void project(T* cost) {
+    for (int j = 0; j < nv_; ++j) weighted_[j] = weight_[j] * cost[j];
+    normal_.multiply(weighted_.data(), [&](int i, T sum) { y_[i] = sum; });
+    normal_.solve(y_.data());
+    normal_.multiply_transposed(y_.data(), [&](int j, T sum) { cost[j] -= sum; });
   }
 
   // Of next_, as Verdict::of takes it.
   T residual(const Problem<T>& problem) {
     constexpr T kRuledOut = std::numeric_limits<T>::infinity();
-    std::fill(row_sums_.begin(), row_sums_.end(), T(0));
-    for (int j = 0; j < nv_; ++j) {
+    for (int j = 0; j < nv_; ++j)
       if (!is_admissible(next_[j], j == nv_ - 1)) return kRuledOut;
-      dense::add_scaled(row_sums_.data(), column(j), next_[j], nc_);
-    }
     T largest = 0;
-    for (int i = 0; i < nc_; ++i) {
-      const T miss = std::abs(row_sums_[i] - problem.b[i]);
-      if (std::isnan(miss)) return kRuledOut;
-      largest = std::max(largest, miss);
-    }
+    normal_.multiply(next_.data(), [&](int i, T sum) {
+      const T miss = std::abs(sum - problem.b[i]);
+      largest = std::isnan(miss) ? kRuledOut : std::max(largest, miss);
+    });
     return largest;
   }
 
-  const int nc_, nv_;
-  std::vector<T> columns_, normal_, y_, row_sums_, x_, next_, step_;
-  dense::CpuCholesky<T> cholesky_;
+  const int nv_;
+  std::vector<T> y_, x_, next_, step_, weight_, weighted_;
+  dense::CpuNormalEquations<T> normal_;
 };
 
 }  // namespace

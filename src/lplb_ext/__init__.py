@@ -5,18 +5,25 @@ Importing the package registers its ops under `torch.ops.lplb`.
 
 from lplb_ext import sglang
 from lplb_ext.balance.balancer import Balancer
+from lplb_ext.dense.solve import solve_spd, solve_spd_ex, solve_triangular
 from lplb_ext.ipm.balancing_lp import BalancingLP, balancing_lp
 from lplb_ext.ipm.reference import solve_ipm_torch_reference
 from lplb_ext.ipm.solve import solve_ipm, warmup
+from lplb_ext.lp.solve import LPSolution, solve_lp
 from lplb_ext.placement.rebalance import rebalance_experts
 
 __all__ = [
     "Balancer",
     "BalancingLP",
+    "LPSolution",
     "balancing_lp",
     "rebalance_experts",
     "sglang",
     "solve_ipm",
     "solve_ipm_torch_reference",
+    "solve_lp",
+    "solve_spd",
+    "solve_spd_ex",
+    "solve_triangular",
     "warmup",
 ]

@@ -1,18 +1,21 @@
 """Loads the compiled kernels, and defines ops for them."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
+Context: TypeAlias = Any  # autograd's, on which an op keeps what it likes
+LinAlgError: type[RuntimeError] = torch.linalg.LinAlgError  # type: ignore[attr-defined]
 _Fake = TypeVar("_Fake", bound=Callable[..., object])
 
 torch.ops.load_library(str(Path(__file__).with_name("_ops.abi3.so")))
 library = torch.library.Library("lplb", "DEF")
 
 
-def op_without_gradient(schema: str) -> Callable[[_Fake], _Fake]:
+def op(schema: str, *, differentiable: bool = True) -> Callable[[_Fake], _Fake]:
     """Defines an op whose kernels are compiled. Decorates its fake implementation.
 
     The schema stands here because the stable C++ ABI cannot set tags.
@@ -20,12 +23,29 @@ def op_without_gradient(schema: str) -> Callable[[_Fake], _Fake]:
 
     def define(fake: _Fake) -> _Fake:
         name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
-        # Any other Autograd kernel would put Python into every call.
-        library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        if not differentiable:  # any other Autograd kernel would put Python into every call
+            library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"lplb::{name}", fake, lib=library)
         return fake
 
     return define
+
+
+op_without_gradient = partial(op, differentiable=False)
+
+
+def register_gradient(
+    name: str, keep: Callable[..., None], gradient: Callable[..., object]
+) -> None:
+    torch.library.register_autograd(f"lplb::{name}", gradient, setup_context=keep, lib=library)
+
+
+def batch_of_programs(op: str, A: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Size:
+    """For fakes."""
+    check_same_device(op, A=A, b=b, c=c)
+    if A.dim() < 2:
+        raise RuntimeError(f"{op}: A has shape {tuple(A.shape)}, but needs (..., NC, NV)")
+    return torch.Size(torch.broadcast_shapes(A.shape[:-2], b.shape[:-1], c.shape[:-1]))
 
 
 def check_same_device(op: str, **tensors: torch.Tensor | None) -> None:

@@ -1,6 +1,8 @@
 // Lays arrays of run-time sizes one after another in one piece of memory.
 #pragma once
 
+#include <cstddef>
+
 #include "lplb/common/math.h"
 
 namespace lplb {
@@ -28,5 +30,13 @@ class Arena {
   char* memory_;
   unsigned used_ = 0;
 };
+
+// For a class whose constructor takes its arrays from an arena.
+template <class Arrays, class... Sizes>
+size_t bytes_of(Sizes&&... sizes) {
+  Arena arena;
+  [[maybe_unused]] const Arrays measured(arena, sizes...);
+  return arena.used();
+}
 
 }  // namespace lplb

@@ -2,6 +2,8 @@
 // csrc/common/serial_team.h has the CPU's. Every member calls every function but the atomics.
 #pragma once
 
+#include <cstdint>
+
 #include "lplb/common/arena.h"
 #include "lplb/common/reduce.cuh"
 
@@ -9,7 +11,9 @@ namespace lplb {
 
 class BlockTeam {
  public:
-  LPLB_HOST_DEVICE explicit BlockTeam(Arena& shared) : partial_(shared.take<uint64_t>(32)) {}
+  // `most_reduced` is the most values that sums() or maxima() will be given.
+  LPLB_HOST_DEVICE explicit BlockTeam(Arena& shared, int most_reduced = 1)
+      : partial_(shared.take<uint64_t>(32 * most_reduced)) {}
 
   // Shares out the indices below `count`. An index always goes to the same member. No barrier.
   template <class Visit>
@@ -18,7 +22,7 @@ class BlockTeam {
     for (int i = threadIdx.x; i < count; i += blockDim.x) visit(i);
   }
 
-  // These four are barriers.
+  // These six are barriers.
   __device__ __forceinline__ void sync() const { __syncthreads(); }
   __device__ __forceinline__ bool any(bool mine) const { return __syncthreads_or(mine); }
   __device__ __forceinline__ uint64_t sum(uint64_t mine) const {
@@ -26,6 +30,14 @@ class BlockTeam {
   }
   __device__ __forceinline__ uint32_t max(uint32_t mine) const {
     return reduce(mine, [](uint32_t value) { return __reduce_max_sync(kFullWarp, value); });
+  }
+  template <class... T>
+  __device__ __forceinline__ void sums(T&... mine) const {
+    reduce_each([](auto a, auto b) { return a + b; }, mine...);
+  }
+  template <class... T>
+  __device__ __forceinline__ void maxima(T&... mine) const {
+    reduce_each([](auto a, auto b) { return fmax(a, b); }, mine...);
   }
 
   // Integer atomics commute, so the outcome does not depend on their order.
@@ -45,6 +57,31 @@ class BlockTeam {
     const uint64_t result = over_warp(32 * lane_id() < blockDim.x ? partial_[lane_id()] : 0);
     __syncthreads();
     return result;
+  }
+
+  // For floating point, which has no instruction that reduces a warp. Every member gets the same
+  // bits, so all take the same branches.
+  template <class Combine, class T, class... Others>
+  __device__ __forceinline__ void reduce_each(Combine combine, T& first, Others&... others) const {
+    constexpr int kCount = 1 + sizeof...(Others);
+    T* const values[] = {&first, &others...};
+    const auto partial = reinterpret_cast<T(*)[kCount]>(partial_);
+#pragma unroll
+    for (int distance = 16; distance; distance /= 2)
+#pragma unroll
+      for (T* value : values)
+        *value = combine(*value, __shfl_xor_sync(kFullWarp, *value, distance));
+#pragma unroll
+    for (int k = 0; k < kCount; ++k)
+      if (lane_id() == 0) partial[threadIdx.x / 32][k] = *values[k];
+    __syncthreads();
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) *values[k] = partial[0][k];
+#pragma unroll 1
+    for (int warp = 1; warp < blockDim.x / 32; ++warp)
+#pragma unroll
+      for (int k = 0; k < kCount; ++k) *values[k] = combine(*values[k], partial[warp][k]);
+    __syncthreads();
   }
 
   uint64_t* partial_;

@@ -6,9 +6,11 @@
 #include <atomic>
 #include <cstdint>
 
+#include "lplb/common/workspace.h"
+
 namespace lplb {
 
-constexpr int kMaxSharedBytes = 227 * 1024;  // what sm_90 gives a block
+constexpr int64_t kMaxBlocks = 0x7fffffff;
 
 template <class Shared = char>
 __device__ __forceinline__ Shared& shared_memory() {

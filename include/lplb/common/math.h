@@ -1,6 +1,8 @@
 // Arithmetic that host and device code share.
 #pragma once
 
+#include <cmath>
+
 #ifdef __CUDACC__
 #define LPLB_HOST_DEVICE __host__ __device__ __forceinline__
 #else
@@ -27,6 +29,16 @@ LPLB_HOST_DEVICE constexpr T least(T a, T b) {
 template <class T>
 LPLB_HOST_DEVICE constexpr T greatest(T a, T b) {
   return a < b ? b : a;
+}
+
+template <class T>
+LPLB_HOST_DEVICE T magnitude(T value) {
+  return std::fabs(value);
+}
+
+template <class T>
+LPLB_HOST_DEVICE bool is_finite(T value) {
+  return magnitude(value) < T(INFINITY);
 }
 
 }  // namespace lplb

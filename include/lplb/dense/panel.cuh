@@ -8,6 +8,13 @@ namespace lplb::dense {
 
 constexpr int kPanel = 8;
 
+// inverse_root_of() in one instruction, and less exact: these kernels wait for every pivot.
+__device__ __forceinline__ float quick_inverse_root_of(float pivot, float floor) {
+  float root;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(pivot));
+  return pivot > floor ? root : 0.f;
+}
+
 // `from` is aligned to 16 bytes.
 __device__ __forceinline__ void load_panel_row(const float* from, float (&to)[kPanel]) {
 #pragma unroll
@@ -49,7 +56,7 @@ __device__ __forceinline__ void eliminate_panel(float (&rows)[kRows][kPanel + 1]
 
 #pragma unroll
   for (int k = 0; k < kPanel; ++k) {
-    const float root = inverse_root_of(block[k][k], floor[k]);
+    const float root = quick_inverse_root_of(block[k][k], floor[k]);
 #pragma unroll
     for (int i = k + 1; i <= kPanel; ++i) {
       block[i][k] *= root;

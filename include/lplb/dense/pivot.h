@@ -17,12 +17,13 @@ inline constexpr T kPivotTolerance = std::numeric_limits<T>::epsilon();
 template <class T>
 LPLB_HOST_DEVICE T inverse_root_of(T pivot, T floor) {
 #ifdef __CUDA_ARCH__
-  T root;
-  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(pivot));
-  return pivot > floor ? root : 0;
+  T root = rsqrt(pivot);
+  // float's is off by up to two units of the last place, which a Newton step removes.
+  if constexpr (sizeof(T) == 4) root = fmaf(0.5f * root, fmaf(-pivot * root, root, 1.f), root);
 #else
-  return pivot > floor ? 1 / std::sqrt(pivot) : 0;
+  const T root = 1 / std::sqrt(pivot);
 #endif
+  return pivot > floor && root > 0 ? root : 0;
 }
 
 }  // namespace lplb::dense

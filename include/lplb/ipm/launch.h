@@ -14,7 +14,7 @@ cudaError_t launch_bucket(const Batch<float>& batch, cudaStream_t stream);
 cudaError_t launch_tiled(const Batch<float>& batch, int blocks, float* workspace,
                          cudaStream_t stream);
 
-LPLB_HOST_DEVICE int tiled_stride(int nc) { return round_up(nc + 1, 32); }
-LPLB_HOST_DEVICE int tiled_workspace(int nc) { return (nc + 1) * tiled_stride(nc); }
+LPLB_HOST_DEVICE int tiled_stride(int nc) { return round_up(nc, 32); }
+LPLB_HOST_DEVICE int tiled_workspace(int nc) { return nc * tiled_stride(nc); }
 
 }  // namespace lplb::ipm

@@ -1,41 +1,27 @@
 // What solve_ipm is given, on either device.
 #pragma once
 
-#include <cstdint>
-
-#include "lplb/common/math.h"
+#include "lplb/common/programs.h"
 
 namespace lplb::ipm {
 
-constexpr int kMaxRows = 512, kMaxColumns = 2048, kMaxIterations = 1000;
-
-// min c.x with A x = b and x >= 0. A is nc x nv, row by row.
 template <class T>
-struct Problem {
-  const T *a, *b, *c;
+struct Problem : Program<T> {
   T* x;
   bool* accepted;  // may be null
-  int nc, nv, iterations;
+  int iterations;
 };
 
-// A stride of 0 shares an operand among all problems. The results are contiguous.
+// The results are contiguous.
 template <class T>
-struct Batch {
-  Problem<T> first;
-  int64_t count, a_stride, b_stride, c_stride;
+struct Batch : Programs<T> {
+  T* x;
+  bool* accepted;
+  int iterations;
 
   LPLB_HOST_DEVICE Problem<T> operator[](int64_t index) const {
-    Problem<T> problem = first;
-    problem.a += index * a_stride;
-    problem.b += index * b_stride;
-    problem.c += index * c_stride;
-    problem.x += index * first.nv;
-#ifdef __CUDA_ARCH__
-    asm("" : "+l"(problem.a));  // or the compiler repeats this 64-bit sum for every element
-    __builtin_assume(__isGlobal(problem.a));
-#endif
-    if (problem.accepted) problem.accepted += index;
-    return problem;
+    return {Programs<T>::operator[](index), x + index * this->first.nv,
+            accepted ? accepted + index : nullptr, iterations};
   }
 };
 

@@ -2,7 +2,8 @@
 // normal matrix goes to a workspace.
 #pragma once
 
-#include "lplb/dense/tiled_cholesky.cuh"
+#include "lplb/dense/block_cholesky.cuh"
+#include "lplb/dense/tiled_product.cuh"
 #include "lplb/ipm/launch.h"
 #include "lplb/ipm/rule.h"
 
@@ -13,19 +14,22 @@ class TiledSystem {
  public:
   static constexpr int kColumns = ceil_div(kMaxColumns, kThreads);
 
+  static_assert(kMaxRows <= kThreads, "a thread takes a row");
+
   struct Shared {
     dense::TiledProduct<kThreads> product;
-    dense::TiledCholesky<kThreads, kMaxRows> solver;
+    alignas(16) float solver[dense::BlockCholesky<float>::scratch_size(kMaxRows)];
+    float y[kMaxRows];
     float weight[kColumns * kThreads];
   };
 
   __device__ __forceinline__ TiledSystem(Shared& shared, const Problem<float>& problem,
                                          float* workspace)
-      : s_(shared), problem_(problem), normal_(workspace) {}
+      : s_(shared), problem_(problem), normal_{workspace, tiled_stride(problem.nc), 1} {}
 
   __device__ __forceinline__ void step(const float (&x)[kColumns], float (&step)[kColumns],
                                        bool refine) {
-    const int nc = problem_.nc, nv = problem_.nv, stride = tiled_stride(nc);
+    const int nc = problem_.nc, nv = problem_.nv;
 #pragma unroll
     for (int k = 0; k < kColumns; ++k) s_.weight[column(k)] = x[k] * x[k];
     __syncthreads();
@@ -33,15 +37,19 @@ class TiledSystem {
     const auto entry = [&](int i, int j) { return (i < nc ? problem_.a + i * nv : problem_.c)[j]; };
     s_.product.lower(
         nc + 1, nv, entry, [&](int i, int j) { return entry(i, j) * s_.weight[j]; },
-        [&](int i, int j, float v) { normal_[i * stride + j] = i == j ? v + kRidge<float> : v; });
-    s_.solver.factor(normal_, stride, nc, s_.product);
+        [&](int i, int j, float v) {
+          if (i < nc) normal_(i, j) = i == j ? v + kRidge<float> : v;
+          if (i == nc && j < nc) s_.y[j] = v;
+        });
+    const dense::BlockCholesky<float> solver(normal_, nc, s_.solver);
+    solver.factor(dense::kPivotTolerance<float>, s_.product);
 
     float cost[kColumns];
 #pragma unroll
     for (int k = 0; k < kColumns; ++k) cost[k] = column(k) < nv ? problem_.c[column(k)] : 0.f;
 #pragma unroll 1
     for (;; refine = false) {
-      s_.solver.substitute_back(normal_, stride, nc);
+      solver.solve(MatrixView<float>{s_.y, 1, 0});
       float weighted[kColumns];
 #pragma unroll
       for (int k = 0; k < kColumns; ++k) {
@@ -49,9 +57,8 @@ class TiledSystem {
         step[k] = x[k] * cost[k], weighted[k] = x[k] * step[k];
       }
       if (!refine) break;
-      multiply(weighted, [&](int i, float sum) { normal_[nc * stride + i] = sum; });
+      multiply(weighted, [&](int i, float sum) { s_.y[i] = sum; });
       __syncthreads();
-      s_.solver.substitute_forward(normal_, stride, nc);
     }
   }
 
@@ -67,8 +74,7 @@ class TiledSystem {
   __device__ __forceinline__ float column_times_solution(int j) const {
     float sum = 0.f;
 #pragma unroll 16
-    for (int i = 0; i < problem_.nc; ++i)
-      sum += s_.solver.solution()[i] * problem_.a[i * problem_.nv + j];
+    for (int i = 0; i < problem_.nc; ++i) sum += s_.y[i] * problem_.a[i * problem_.nv + j];
     return sum;
   }
 
@@ -90,7 +96,7 @@ class TiledSystem {
 
   Shared& s_;
   const Problem<float>& problem_;
-  float* const normal_;
+  const MatrixView<float> normal_;
 };
 
 }  // namespace lplb::ipm

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lplb_ext._library import check_same_device, library, op_without_gradient
+from lplb_ext._library import batch_of_programs, check_same_device, library, op_without_gradient
 
 MAX_ROWS, MAX_COLUMNS = 512, 2048
 
@@ -18,11 +18,7 @@ def buckets() -> list[tuple[int, int]]:
 
 @op_without_gradient("solve_ipm(Tensor A, Tensor b, Tensor c, int num_iters=5) -> Tensor")
 def _solve_ipm(A: Tensor, b: Tensor, c: Tensor, num_iters: int = 5) -> Tensor:
-    check_same_device("solve_ipm", A=A, b=b, c=c)
-    if A.dim() < 2:
-        raise RuntimeError(f"solve_ipm: A has shape {tuple(A.shape)}, but needs (..., NC, NV)")
-    batch = torch.broadcast_shapes(A.shape[:-2], b.shape[:-1], c.shape[:-1])
-    return A.new_empty((*batch, A.shape[-1]))
+    return A.new_empty((*batch_of_programs("solve_ipm", A, b, c), A.shape[-1]))
 
 
 @op_without_gradient(

@@ -1,0 +1,50 @@
+// A, b and c of a batch of linear programs, checked.
+#pragma once
+
+#include "common/batch.h"
+#include "common/tensors.h"
+#include "lplb/common/programs.h"
+
+namespace lplb {
+
+class LpInputs {
+ public:
+  LpInputs(const Checks& checks, const Tensor& a, const Tensor& b, const Tensor& c,
+           std::initializer_list<ScalarType> dtypes);
+
+  int64_t count() const { return shape_.count(); }
+  int64_t nc() const { return nc_; }
+  int64_t nv() const { return nv_; }
+  const Tensor& a() const { return a_.argument.tensor; }
+
+  // For a result that has `core` for each problem.
+  std::vector<int64_t> sizes(Sizes core) const { return shape_.followed_by(core); }
+  Tensor allocate(Sizes core, ScalarType dtype) const {
+    return lplb::allocate(a(), sizes(core), dtype);
+  }
+  Tensor allocate(Sizes core) const { return allocate(core, a().scalar_type()); }
+
+  // Calls `solve(programs)` with the inputs' type, unless the batch is empty.
+  template <class Solve>
+  void run(Solve solve) const {
+    if (count() == 0) return;
+    const FlatOperand a = shape_.flatten(a_), b = shape_.flatten(b_), c = shape_.flatten(c_);
+    visit_real_type(a.tensor, [&]<class T>() {
+      solve(
+          Programs<T>{{read<T>(a.tensor), read<T>(b.tensor), read<T>(c.tensor), int(nc_), int(nv_)},
+                      count(),
+                      a.stride,
+                      b.stride,
+                      c.stride});
+    });
+  }
+
+ private:
+  BatchShape check(const Checks& checks, std::initializer_list<ScalarType> dtypes);
+
+  const Operand a_, b_, c_;
+  int64_t nc_, nv_;
+  const BatchShape shape_;
+};
+
+}  // namespace lplb

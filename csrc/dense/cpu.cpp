@@ -1,0 +1,111 @@
+#include "dense/cpu.h"
+
+#include <torch/csrc/stable/ops.h>
+
+#include <algorithm>
+#include <array>
+#include <limits>
+
+#include "dense/cholesky.h"
+
+namespace lplb::dense {
+namespace {
+
+constexpr int kTileColumns = 16;
+
+// Forward substitution for up to kWidth columns. `x` may be `b`.
+template <int kWidth, class T, class Lower, class InverseDiagonal, class B>
+void substitute_tile(Lower lower, InverseDiagonal inverse_diagonal, B b, MatrixView<T, int64_t> x,
+                     int n, int columns) {
+  std::array<T, kWidth> solved[kMaxSize];
+  for (int i = 0; i < n; ++i) {
+    std::array<T, kWidth> rest{};
+    for (int j = 0; j < i; ++j) add_scaled(rest.data(), solved[j].data(), -lower(i, j), kWidth);
+    // Last, or each small term would be rounded to its size.
+    for (int c = 0; c < columns; ++c) rest[c] += b(i, c);
+    const T inverse = inverse_diagonal(i);
+    for (int c = 0; c < kWidth; ++c) solved[i][c] = rest[c] * inverse;
+    for (int c = 0; c < columns; ++c) x(i, c) = solved[i][c];
+  }
+}
+
+template <class T, class Lower, class InverseDiagonal, class B>
+void substitute(Lower lower, InverseDiagonal inverse_diagonal, B b, MatrixView<T, int64_t> x, int n,
+                int columns) {
+  if (columns == 1) return substitute_tile<1>(lower, inverse_diagonal, b, x, n, columns);
+  substitute_tile<kTileColumns>(lower, inverse_diagonal, b, x, n, columns);
+}
+
+// Each thread gets a run of tiles, and calls `make_visit()(system, first column, columns)` for
+// them. A system without columns has one empty tile.
+template <class T, class MakeVisit>
+void for_each_tile(const Systems<T>& systems, MakeVisit make_visit) {
+  const int64_t tiles = greatest<int64_t>(ceil_div(systems.k, kTileColumns), 1);
+  const int64_t grain = ceil_div(1 << 14, systems.n * systems.n);
+  torch::stable::parallel_for(0, systems.count * tiles, grain, [&](int64_t begin, int64_t end) {
+    auto visit = make_visit();
+    for (int64_t job = begin; job < end; ++job) {
+      const int64_t first = job % tiles * kTileColumns;
+      visit(job / tiles, first, int(least<int64_t>(systems.k - first, kTileColumns)));
+    }
+  });
+}
+
+// Factors again only when the matrix changes.
+template <class T>
+class SpdTiles {
+ public:
+  explicit SpdTiles(const SpdSystems<T>& systems) : systems_(systems), cholesky_(systems.n) {}
+
+  void operator()(int64_t index, int64_t first, int columns) {
+    const int n = systems_.n;
+    const MatrixView<T> h = cholesky_.matrix();
+    if (const auto a = systems_.a[index]; a.data != factored_) {
+      for (int i = 0; i < n; ++i)
+        for (int j = 0; j <= i; ++j) h(i, j) = a(i, j);
+      info_ = cholesky_.factor(0), factored_ = a.data;
+    }
+    if (first == 0) systems_.info[index] = info_;
+    if (columns == 0) return;
+    const auto inverse_root = [&](int i) {
+      return info_ ? std::numeric_limits<T>::quiet_NaN() : h(i, i);
+    };
+    const auto x = systems_.x[index].from(0, first), reversed = x.rows_reversed(n);
+    substitute(h, inverse_root, systems_.b[index].from(0, first), x, n, columns);
+    substitute(
+        h.transposed().reversed(n), [&](int i) { return inverse_root(n - 1 - i); }, reversed,
+        reversed, n, columns);
+  }
+
+ private:
+  const SpdSystems<T>& systems_;
+  CpuCholesky<T> cholesky_;
+  const T* factored_ = nullptr;
+  int info_ = 0;
+};
+
+}  // namespace
+
+template <class T>
+void solve_on_cpu(const TriangularSystems<T>& systems) {
+  for_each_tile(systems, [&] {
+    return [&](int64_t index, int64_t first, int columns) {
+      const auto a = systems.a[index];
+      substitute(
+          a, [&](int i) { return systems.unit_diagonal ? 1 : 1 / a(i, i); },
+          systems.b[index].from(0, first), systems.x[index].from(0, first), systems.n, columns);
+    };
+  });
+}
+
+template <class T>
+void solve_on_cpu(const SpdSystems<T>& systems) {
+  for_each_tile(systems, [&] { return SpdTiles<T>(systems); });
+}
+
+template void solve_on_cpu(const TriangularSystems<float>&);
+template void solve_on_cpu(const TriangularSystems<double>&);
+template void solve_on_cpu(const SpdSystems<float>&);
+template void solve_on_cpu(const SpdSystems<double>&);
+
+}  // namespace lplb::dense

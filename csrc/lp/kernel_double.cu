@@ -1,0 +1,8 @@
+#include "lplb/lp/kernel.cuh"
+
+namespace lplb::lp {
+
+template Workspace workspace_for(const Batch<double>&, int);
+template cudaError_t launch(const Batch<double>&, Workspace, cudaStream_t);
+
+}  // namespace lplb::lp

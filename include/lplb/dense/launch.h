@@ -1,0 +1,20 @@
+// Launchers of the batched dense solves, for float and double. Each makes one launch.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "lplb/common/workspace.h"
+#include "lplb/dense/systems.h"
+
+namespace lplb::dense {
+
+template <class T>
+cudaError_t launch(const TriangularSystems<T>& systems, cudaStream_t stream);
+
+template <class T>
+Workspace workspace_for(const SpdSystems<T>& systems, int multiprocessors);
+
+template <class T>
+cudaError_t launch(const SpdSystems<T>& systems, Workspace workspace, cudaStream_t stream);
+
+}  // namespace lplb::dense

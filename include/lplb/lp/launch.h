@@ -1,0 +1,17 @@
+// The launcher of solve_lp's kernel, for float and double. One launch solves a whole batch.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "lplb/common/workspace.h"
+#include "lplb/lp/problem.h"
+
+namespace lplb::lp {
+
+template <class T>
+Workspace workspace_for(const Batch<T>& batch, int multiprocessors);
+
+template <class T>
+cudaError_t launch(const Batch<T>& batch, Workspace workspace, cudaStream_t stream);
+
+}  // namespace lplb::lp

@@ -1,0 +1,142 @@
+// One step of Mehrotra's predictor-corrector method on the embedding. Written for any Team.
+//
+// The step is taken from y / tau, with the cost c - A^T y / tau. That changes nothing in exact
+// arithmetic, but the large weights near the end then multiply small numbers.
+#pragma once
+
+#include "lplb/lp/point.h"
+
+namespace lplb::lp {
+
+template <class T, class Team, class Normal>
+class Newton {
+ public:
+  LPLB_HOST_DEVICE Newton(Arena& arena, const Team& team, Normal& normal,
+                          const ScaledProgram<T>& program, Point<T>& point)
+      : team_(team),
+        normal_(normal),
+        p_(program),
+        at_(point),
+        weight_(arena.take<T>(p_.nv)),
+        cost_(arena.take<T>(p_.nv)),
+        work_(arena.take<T>(p_.nv)),
+        dx_(arena.take<T>(p_.nv)),
+        dz_(arena.take<T>(p_.nv)),
+        u_(arena.take<T>(p_.nv)),
+        dy_(arena.take<T>(p_.nc)),
+        v_(arena.take<T>(p_.nc)) {}
+
+  // Whether a pivot was dropped.
+  LPLB_HOST_DEVICE bool factor(T tolerance) {
+    team_.each(p_.nv, [&](int j) { weight_[j] = at_.x[j] / (at_.z[j] + kDamping * at_.x[j]); });
+    return normal_.factor(weight_, tolerance);
+  }
+
+  // After factor() at the start. No step can mend dependent rows that contradict each other, since
+  // their pivots are dropped. Returns by how much they do, and sets y to the combination that shows
+  // it.
+  LPLB_HOST_DEVICE T find_contradiction() {
+    T largest = 0;
+    team_.each(p_.nv, [&](int j) { dx_[j] = 0; });
+    for (int round = 0; round < 2; ++round) remove_residual(T(1), T(0), at_.y);
+    normal_.multiply(dx_, [&](int i, T sum) {
+      largest = greatest(largest, magnitude(at_.y[i] = p_.b[i] - sum));
+    });
+    for (int round = 0; round < 2; ++round) {
+      normal_.multiply_transposed(at_.y, [&](int j, T sum) { work_[j] = sum; });
+      normal_.multiply(work_, [&](int i, T sum) { v_[i] = sum; });
+      normal_.solve(v_);
+      team_.each(p_.nc, [&](int i) { at_.y[i] -= v_[i]; });
+    }
+    team_.maxima(largest);
+    return largest;
+  }
+
+  // After factor(). Returns the step's length.
+  LPLB_HOST_DEVICE T step() {
+    const T tau = at_.tau, kappa = at_.kappa, per_tau = 1 / tau;
+    T gap = 0;
+    team_.each(p_.nv, [&](int j) {
+      cost_[j] = (at_.z[j] + at_.dual_residual[j]) * per_tau;
+      gap += cost_[j] * at_.x[j], dx_[j] = dz_[j] = 0;
+    });
+    // (u, v) is what (dx, dy) gains for each unit of dtau.
+    T slope = solve([&](int j) { return cost_[j]; }, [&](int i) { return p_.b[i]; }, u_, v_);
+    team_.sums(gap, slope);
+    gap += kappa, slope += kappa * per_tau;
+
+    // The predictor aims at products of 0. The corrector aims at `centre`, and makes up for the
+    // predictor's second-order terms.
+    T sigma = 0, dtau = 0, dkappa = 0, length;
+    for (int corrects = 0; corrects < 2; ++corrects) {
+      const T centre = sigma * at_.mu, eta = 1 - sigma;
+      const T kappa_target = (centre - dtau * dkappa) * per_tau - kappa;
+      team_.each(p_.nv, [&](int j) { dz_[j] = (centre - dx_[j] * dz_[j]) / at_.x[j] - at_.z[j]; });
+      T gain = solve([&](int j) { return eta * at_.dual_residual[j] - dz_[j]; },
+                     [&](int i) { return eta * at_.primal_residual[i]; }, dx_, dy_);
+      team_.sums(gain);
+      dtau = (eta * gap + kappa_target - gain) / slope;
+      dkappa = kappa_target - kappa * per_tau * dtau;
+      team_.each(p_.nv, [&](int j) { dx_[j] += u_[j] * dtau; });
+      if (corrects) {
+        team_.each(p_.nc, [&](int i) { dy_[i] += (v_[i] + at_.y[i] * per_tau) * dtau; });
+        remove_residual(dtau, eta, dy_);
+      }
+
+      T shrinkage = greatest(-dtau * per_tau, -dkappa / kappa);
+      team_.each(p_.nv, [&](int j) {
+        const T relative = dx_[j] / at_.x[j];
+        dz_[j] -= at_.z[j] * relative;
+        shrinkage = greatest(shrinkage, greatest(-relative, -dz_[j] / at_.z[j]));
+      });
+      team_.maxima(shrinkage);
+      const T reach = corrects ? kReach : 1;
+      length = shrinkage > reach ? reach / shrinkage : 1;
+      sigma = (1 - length) * (1 - length) * least(1 - length, kMostCentring);
+    }
+
+    team_.each(p_.nv, [&](int j) { at_.x[j] += length * dx_[j], at_.z[j] += length * dz_[j]; });
+    team_.each(p_.nc, [&](int i) { at_.y[i] += length * dy_[i]; });
+    at_.tau += length * dtau, at_.kappa += length * dkappa;
+    return length;
+  }
+
+ private:
+  static constexpr T kReach = 0.99;  // of the way to the boundary
+  // Caps the weights. Unchecked, the largest ones would drown the small pivots of a program that is
+  // nearly degenerate, and the primal residual would stall.
+  static constexpr T kDamping = 2048 * dense::kPivotTolerance<T>;
+  static constexpr T kMostCentring = 0.3;
+
+  // A^T dy - dx / weight = dual(j), and A dx = primal(i). Returns this member's part of
+  // b.dy - cost.dx.
+  template <class Dual, class Primal>
+  LPLB_HOST_DEVICE T solve(Dual dual, Primal primal, T* dx, T* dy) {
+    T gain = 0;
+    team_.each(p_.nv, [&](int j) { work_[j] = weight_[j] * (dx[j] = dual(j)); });
+    normal_.multiply(work_, [&](int i, T sum) { dy[i] = sum + primal(i); });
+    normal_.solve(dy);
+    team_.each(p_.nc, [&](int i) { gain += p_.b[i] * dy[i]; });
+    normal_.multiply_transposed(
+        dy, [&](int j, T sum) { gain -= cost_[j] * (dx[j] = weight_[j] * (sum - dx[j])); });
+    return gain;
+  }
+
+  // One round of refinement towards A dx = b dtau + eta * primal_residual. Overwrites v.
+  LPLB_HOST_DEVICE void remove_residual(T dtau, T eta, T* dy) {
+    normal_.multiply(
+        dx_, [&](int i, T sum) { v_[i] = p_.b[i] * dtau + eta * at_.primal_residual[i] - sum; });
+    normal_.solve(v_);
+    team_.each(p_.nc, [&](int i) { dy[i] += v_[i]; });
+    normal_.multiply_transposed(v_, [&](int j, T sum) { dx_[j] += weight_[j] * sum; });
+  }
+
+  const Team& team_;
+  Normal& normal_;
+  const ScaledProgram<T>& p_;
+  Point<T>& at_;
+  T *const weight_, *const cost_, *const work_, *const dx_, *const dz_, *const u_;
+  T *const dy_, *const v_;
+};
+
+}  // namespace lplb::lp

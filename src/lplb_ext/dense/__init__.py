@@ -1,0 +1,1 @@
+"""Batched triangular and positive definite systems."""

@@ -1,0 +1,1 @@
+"""Any small linear program in standard form."""

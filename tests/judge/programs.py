@@ -1,0 +1,40 @@
+"""Random LPs whose status is known from how they are made, and HiGHS's answer."""
+
+import numpy as np
+from scipy.optimize import linprog
+
+
+def solvable(nc, nv, seed=0):
+    rng = np.random.default_rng(seed)
+    A = rng.standard_normal((nc, nv))
+    return A, A @ rng.random(nv), A.T @ rng.standard_normal(nc) + rng.random(nv)
+
+
+def degenerate(nc, nv, seed=0):
+    """Small integers, many ties, an empty row, and rows that are sums of others."""
+    rng = np.random.default_rng(seed)
+    A = rng.integers(-2, 3, (nc, nv)) * (rng.random((nc, nv)) < 0.4) * 1.0
+    A[rng.integers(nc)] = 0
+    A[-1] = A[0] + A[nc // 2]
+    x, z = rng.integers(0, 3, (2, nv)) * (rng.random((2, nv)) < 0.5)
+    return A, A @ x, A.T @ rng.integers(-2, 3, nc) + z
+
+
+def infeasible(nc, nv, seed=0):
+    """The dual may be infeasible, too."""
+    rng = np.random.default_rng(seed)
+    A, b, y = rng.standard_normal((nc, nv)), rng.standard_normal(nc), rng.standard_normal(nc)
+    A -= np.outer(y, y @ A + rng.random(nv) + 0.1) / (y @ y)
+    return A, b + y * (1 - b @ y) / (y @ y), rng.standard_normal(nv)
+
+
+def unbounded(nc, nv, seed=0):
+    """Needs nv > nc."""
+    rng = np.random.default_rng(seed)
+    A, c, ray = rng.standard_normal((nc, nv)), rng.standard_normal(nv), rng.random(nv) + 0.1
+    A -= np.outer(A @ ray, ray) / (ray @ ray)
+    return A, A @ rng.random(nv), c - ray * (c @ ray + 1) / (ray @ ray)
+
+
+def highs(A, b, c):
+    return linprog(c, A_eq=A, b_eq=b)
