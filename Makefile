@@ -25,6 +25,7 @@ bench: install
 	$(BIN)/python -m benchmarks.placement $(DATA_OPTION)
 	$(BIN)/python -m benchmarks.dense
 	$(BIN)/python -m benchmarks.solve_lp $(DATA_OPTION)
+	$(BIN)/python -m benchmarks.sparse
 
 sanitize: install
 	.ci/sanitize

@@ -1,14 +1,16 @@
-"""Builds the op library. It needs g++ and the build requirements, but no GPU."""
+"""Builds the op library and the cuDSS module. It needs g++, but no GPU."""
 
 import shutil
 from importlib.metadata import distribution
 from pathlib import Path
 
+import pybind11
 import torch
 from setuptools import Extension, setup
 from torch.utils import cpp_extension
 
 ROOT = Path(__file__).parent.resolve()
+CUDSS_MODULE = "csrc/sparse/module.cpp"
 
 # The stable ABI as of torch 2.10: one build loads under every later torch.
 COMMON_FLAGS = ["-O3", "-std=c++20", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
@@ -41,7 +43,7 @@ def op_library() -> Extension:
     mathdx_flags = [f"-isystem={mathdx}/include", f"-isystem={mathdx}/external/cutlass/include"]
     extension = cpp_extension.CUDAExtension(
         "lplb_ext._ops",
-        sources=files("csrc/**/*.cu", "csrc/**/*.cpp"),
+        sources=[name for name in files("csrc/**/*.cu", "csrc/**/*.cpp") if name != CUDSS_MODULE],
         depends=files("csrc/**/*.h", "include/**/*.h", "include/**/*.cuh", "setup.py"),
         include_dirs=[str(ROOT / "include"), str(ROOT / "csrc")],
         extra_compile_args={
@@ -55,11 +57,26 @@ def op_library() -> Extension:
     return extension
 
 
+def cudss_module() -> Extension:
+    """It loads cuDSS at run time, and links to neither that nor torch."""
+    headers = distribution("nvidia-cudss-cu13").locate_file("nvidia/cu13/include")
+    return Extension(
+        "lplb_ext._cudss",
+        sources=[CUDSS_MODULE],
+        depends=files("csrc/sparse/*.h"),
+        include_dirs=[str(ROOT / "csrc"), str(headers), pybind11.get_include()],
+        libraries=["dl"],
+        extra_compile_args=COMMON_FLAGS + CXX_FLAGS,
+        extra_link_args=["-s"],
+    )
+
+
 class Build(cpp_extension.BuildExtension):
-    def finalize_options(self) -> None:
-        super().finalize_options()
-        # An editable install would build in a new folder, and compile everything each time.
-        self.build_temp = str(ROOT / "build" / "objects")
+    def build_extension(self, extension: Extension) -> None:
+        # An editable install would build in a new folder, and compile everything each time. And
+        # ninja forgets the objects of another extension that shares its folder.
+        self.build_temp = str(ROOT / "build" / extension.name)
+        super().build_extension(extension)
 
     def run(self) -> None:
         if not shutil.which("g++"):
@@ -70,4 +87,4 @@ class Build(cpp_extension.BuildExtension):
         super().run()
 
 
-setup(ext_modules=[op_library()], cmdclass={"build_ext": Build})
+setup(ext_modules=[op_library(), cudss_module()], cmdclass={"build_ext": Build})

@@ -38,6 +38,14 @@ def test_unequal_gpus_finish_together():
     assert even > 1.2 * balanced
 
 
+def test_the_pose_graph_is_fitted_after_failed_factorizations():
+    before, after, noise, failures = map(
+        float, re.findall(r"\d[\d.]*", output_of("examples/pose_graph.py"))
+    )
+    assert after < 1.5 * noise < before / 100
+    assert failures >= 1
+
+
 def test_the_snippets_of_the_docs_run():
     pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     programs = [

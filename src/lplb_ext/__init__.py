@@ -3,7 +3,7 @@
 Importing the package registers its ops under `torch.ops.lplb`.
 """
 
-from lplb_ext import sglang
+from lplb_ext import sglang, sparse
 from lplb_ext.balance.balancer import Balancer
 from lplb_ext.dense.solve import solve_spd, solve_spd_ex, solve_triangular
 from lplb_ext.ipm.balancing_lp import BalancingLP, balancing_lp
@@ -25,5 +25,6 @@ __all__ = [
     "solve_spd",
     "solve_spd_ex",
     "solve_triangular",
+    "sparse",
     "warmup",
 ]

@@ -15,14 +15,16 @@ torch.ops.load_library(str(Path(__file__).with_name("_ops.abi3.so")))
 library = torch.library.Library("lplb", "DEF")
 
 
-def op(schema: str, *, differentiable: bool = True) -> Callable[[_Fake], _Fake]:
-    """Defines an op whose kernels are compiled. Decorates its fake implementation.
+def op(schema: str, *tags: torch.Tag, differentiable: bool = True) -> Callable[[_Fake], _Fake]:
+    """Defines an op. Decorates its fake implementation.
 
     The schema stands here because the stable C++ ABI cannot set tags.
     """
 
     def define(fake: _Fake) -> _Fake:
-        name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
+        name = library.define(
+            schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout, *tags)
+        )
         if not differentiable:  # any other Autograd kernel would put Python into every call
             library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"lplb::{name}", fake, lib=library)

@@ -84,8 +84,7 @@ LPLB_HOST_DEVICE Errors<T> measure(const Team& team, Normal& normal, const Scale
   // A certificate must be more than the rounding of its terms. While tau is not small, it may
   // still be a large solution.
   const auto certificate = [&](T violation, T value, T terms) -> T {
-    const bool counts =
-        value > rounding * terms && tau <= T(0.01) * point.kappa;
+    const bool counts = value > rounding * terms && tau <= T(0.01) * point.kappa;
     return counts ? violation / value : T(INFINITY);
   };
   return {greatest(greatest(primal, dual) / tau, gap / objective_size),

@@ -8,7 +8,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import lplb_ext.balance.ops  # noqa: F401 (defines the ops)
-from lplb_ext.placement.checks import check_int, checked_placement
+from lplb_ext._checks import check_int
+from lplb_ext.placement.checks import checked_placement
 
 NumValid = Tensor | int | None
 

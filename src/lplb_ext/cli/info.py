@@ -8,6 +8,7 @@ import torch
 
 from lplb_ext import Balancer, warmup
 from lplb_ext.ipm.ops import MAX_COLUMNS, MAX_ROWS, buckets
+from lplb_ext.sparse import cudss
 
 
 def run(_: Namespace) -> None:
@@ -16,12 +17,20 @@ def run(_: Namespace) -> None:
     print(f"Python {platform.python_version()}, torch {torch.__version__} {cuda}")
     grid = ", ".join(f"{nc}x{nv}" for nc, nv in buckets())
     print(f"solve_ipm buckets (NC x NV): {grid}; tiled up to {MAX_ROWS}x{MAX_COLUMNS}")
+    print(f"cuDSS: {_cudss()}")
     print(f"CPU: {_state('cpu')}")
     if not torch.cuda.is_available():
         print("GPU: torch sees none, so the CUDA kernels were not tried")
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
         print(f"GPU {index}: {gpu.name}, sm_{gpu.major}{gpu.minor}: {_state(f'cuda:{index}')}")
+
+
+def _cudss() -> str:
+    try:
+        return "version {}.{}".format(*cudss.library().version)
+    except RuntimeError as error:
+        return str(error)
 
 
 def _state(device: str) -> str:

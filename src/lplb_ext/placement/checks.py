@@ -5,15 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lplb_ext._checks import check_int
+
 MAX_RANKS, MAX_EXPERTS, MAX_SLOTS = 512, 2048, 4096
 EMPTY_SLOT = -1
-
-
-def check_int(name: str, value: int, least: int, most: int) -> None:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} is {value!r}, but needs to be an int")
-    if not least <= value <= most:
-        raise ValueError(f"{name} is {value}, but needs to be from {least} to {most}")
 
 
 def checked_placement(

@@ -1,0 +1,78 @@
+// cuDSS, loaded at run time, so that the rest of the package does without it.
+#pragma once
+
+#include <cudss.h>
+#include <dlfcn.h>
+
+#include <iterator>
+#include <stdexcept>
+#include <string>
+
+namespace lplb::sparse {
+
+inline void check(cudssStatus_t status, const char* phase) {
+  if (status == CUDSS_STATUS_SUCCESS) return;
+  static const char* const kNames[] = {"SUCCESS",        "NOT_INITIALIZED", "ALLOC_FAILED",
+                                       "INVALID_VALUE",  "NOT_SUPPORTED",   "EXECUTION_FAILED",
+                                       "INTERNAL_ERROR", "IR_FAILED"};
+  static_assert(CUDSS_STATUS_IR_FAILED + 1 == std::size(kNames));
+  const std::string name =
+      size_t(status) < std::size(kNames) ? kNames[status] : std::to_string(status);
+  throw std::runtime_error(std::string("cuDSS failed in its ") + phase + " with CUDSS_STATUS_" +
+                           name);
+}
+
+// Never unloaded. The signatures and values used here are the same in 0.8 and 1.0.
+class Library {
+  void* const handle_;
+
+  static void* open(const std::string& path) {
+    void* const handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+    if (!handle) throw std::runtime_error(dlerror());
+    return handle;
+  }
+
+  void* find(const std::string& name) const {
+    void* const function = dlsym(handle_, ("cudss" + name).c_str());
+    if (!function) throw std::runtime_error(dlerror());
+    return function;
+  }
+
+ public:
+  explicit Library(const std::string& path) : handle_(open(path)) {}
+
+  std::pair<int, int> version() const {
+    std::pair<int, int> version;
+    check(GetProperty(MAJOR_VERSION, &version.first), "set-up");
+    check(GetProperty(MINOR_VERSION, &version.second), "set-up");
+    return version;
+  }
+
+  // Where the loader found it.
+  std::string path() const {
+    Dl_info info;
+    return dladdr(reinterpret_cast<void*>(GetProperty), &info) ? info.dli_fname : "";
+  }
+
+#define LPLB_FUNCTION(name) decltype(&cudss##name) const name = decltype(name)(find(#name))
+  LPLB_FUNCTION(GetProperty);
+  LPLB_FUNCTION(Create);
+  LPLB_FUNCTION(Destroy);
+  LPLB_FUNCTION(SetStream);
+  LPLB_FUNCTION(SetThreadingLayer);
+  LPLB_FUNCTION(SetDeviceMemHandler);
+  LPLB_FUNCTION(ConfigCreate);
+  LPLB_FUNCTION(ConfigDestroy);
+  LPLB_FUNCTION(ConfigSet);
+  LPLB_FUNCTION(DataCreate);
+  LPLB_FUNCTION(DataDestroy);
+  LPLB_FUNCTION(DataGet);
+  LPLB_FUNCTION(DataSet);
+  LPLB_FUNCTION(MatrixCreateCsr);
+  LPLB_FUNCTION(MatrixCreateDn);
+  LPLB_FUNCTION(MatrixDestroy);
+  LPLB_FUNCTION(Execute);
+#undef LPLB_FUNCTION
+};
+
+}  // namespace lplb::sparse

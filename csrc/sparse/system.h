@@ -1,0 +1,179 @@
+// One matrix in cuDSS, on raw pointers. The caller keeps their memory alive, makes the device
+// current, and makes one call at a time.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "sparse/library.h"
+
+namespace lplb::sparse {
+
+using Address = uintptr_t;  // of device memory, or a stream
+
+// One of cuDSS's objects, with the call that destroys it.
+template <class Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, std::function<void(Handle)>>;
+
+template <class Handle, class Create, class Destroy>
+Owned<Handle> own(Create create, Destroy destroy) {
+  Handle handle = nullptr;
+  check(create(&handle), "set-up");
+  return {handle, destroy};
+}
+
+// Square and whole, with int32 indices, no duplicates, and rows in order.
+struct Matrix {
+  int n, entries;
+  Address offsets, columns, values;
+  int value_type, type;  // a cudaDataType_t and a cudssMatrixType_t
+};
+
+// All that cuDSS is told about a matrix. It needs no GPU.
+class Description {
+ public:
+  Description(const Library& cudss, const Matrix& matrix, bool pivots_globally,
+              bool hybrid_execution, bool hybrid_memory)
+      : cudss(cudss),
+        matrix_(matrix),
+        config(own<cudssConfig_t>(cudss.ConfigCreate, cudss.ConfigDestroy)) {
+    // Matching is on by default in 1.0. It would tie the analysis to the first values.
+    set(CUDSS_CONFIG_MATCHING_ALG, CUDSS_MATCHING_ALG_NONE);
+    if (pivots_globally) set(CUDSS_CONFIG_REORDERING_ALG, CUDSS_REORDERING_ALG_COLAMD);
+    set(CUDSS_CONFIG_HYBRID_EXECUTE_MODE, int(hybrid_execution));
+    set(CUDSS_CONFIG_HYBRID_MEMORY_MODE, int(hybrid_memory));
+    sparse = own<cudssMatrix_t>(
+        [&](cudssMatrix_t* made) {
+          return cudss.MatrixCreateCsr(
+              made, matrix.n, matrix.n, matrix.entries, pointer(matrix.offsets), nullptr,
+              pointer(matrix.columns), pointer(matrix.values), CUDSS_R_32I, CUDSS_R_32I,
+              value_type(), cudssMatrixType_t(matrix.type), CUDSS_MVIEW_FULL, CUDSS_BASE_ZERO);
+        },
+        cudss.MatrixDestroy);
+  }
+
+  template <class T>
+  void set(cudssConfigParam_t parameter, T value) const {
+    check(cudss.ConfigSet(config.get(), parameter, &value, sizeof value), "set-up");
+  }
+
+  // Column by column, which is the only order that cuDSS takes.
+  Owned<cudssMatrix_t> dense(Address values, int64_t columns) const {
+    return own<cudssMatrix_t>(
+        [&](cudssMatrix_t* made) {
+          return cudss.MatrixCreateDn(made, matrix_.n, columns, matrix_.n, pointer(values),
+                                      value_type(), CUDSS_LAYOUT_COL_MAJOR);
+        },
+        cudss.MatrixDestroy);
+  }
+
+  const Library& cudss;
+
+ private:
+  static void* pointer(Address address) { return reinterpret_cast<void*>(address); }
+  decltype(CUDSS_R_32F) value_type() const { return decltype(CUDSS_R_32F)(matrix_.value_type); }
+
+  const Matrix matrix_;
+
+ public:
+  Owned<cudssConfig_t> config;
+  Owned<cudssMatrix_t> sparse;
+};
+
+struct Allocator {
+  std::function<Address(size_t bytes, Address stream)> allocate;
+  std::function<void(Address memory, Address stream)> free;
+};
+
+class System {
+ public:
+  // The phases before the solve want an `x` and a `b`, too, of one column each.
+  System(const Description& description, Allocator allocator,
+         const std::optional<std::string>& threading_layer, Address x, Address b)
+      : cudss_(description.cudss),
+        description_(description),
+        allocator_(std::move(allocator)),
+        x_(description.dense(x, 1)),
+        b_(description.dense(b, 1)),
+        handle_(own<cudssHandle_t>(cudss_.Create, cudss_.Destroy)) {
+    const cudssDeviceMemHandler_t handler{&allocator_, allocate, free, "torch"};
+    check(cudss_.SetDeviceMemHandler(handle_.get(), &handler), "set-up");
+    if (threading_layer)
+      check(cudss_.SetThreadingLayer(handle_.get(), threading_layer->c_str()), "threading layer");
+    data_ =
+        own<cudssData_t>([&](cudssData_t* made) { return cudss_.DataCreate(handle_.get(), made); },
+                         [this](cudssData_t data) { cudss_.DataDestroy(handle_.get(), data); });
+  }
+  System(const System&) = delete;
+
+  void analyse(Address stream) { execute(CUDSS_PHASE_ANALYSIS, "analysis", stream, x_, b_); }
+
+  // After the analysis. Returns the limit that holds: at least cuDSS's minimum.
+  int64_t limit_memory(int64_t bytes) {
+    bytes = std::max(bytes, get<int64_t>(CUDSS_DATA_HYBRID_DEVICE_MEMORY_MIN, "analysis"));
+    description_.set(CUDSS_CONFIG_HYBRID_DEVICE_MEMORY_LIMIT, bytes);
+    return bytes;
+  }
+
+  // A pivot below `least_pivot` is replaced by it.
+  void factorize(Address stream, double least_pivot) {
+    const int zero = 0;  // cuDSS would keep an old failure
+    check(cudss_.DataSet(handle_.get(), data_.get(), CUDSS_DATA_INFO, &zero, sizeof zero),
+          "factorization");
+    description_.set(CUDSS_CONFIG_PIVOT_EPSILON, least_pivot);
+    execute(CUDSS_PHASE_FACTORIZATION, "factorization", stream, x_, b_);
+  }
+
+  // These two wait for the factorization.
+  bool failed() const { return get<int>(CUDSS_DATA_INFO, "factorization"); }
+  int replaced_pivots() const { return get<int>(CUDSS_DATA_NPIVOTS, "factorization"); }
+
+  void solve(Address stream, Address x, Address b, int64_t columns) {
+    execute(CUDSS_PHASE_SOLVE, "solve", stream, description_.dense(x, columns),
+            description_.dense(b, columns));
+  }
+
+ private:
+  void execute(cudssPhase_t phase, const char* name, Address stream, const Owned<cudssMatrix_t>& x,
+               const Owned<cudssMatrix_t>& b) {
+    check(cudss_.SetStream(handle_.get(), reinterpret_cast<cudaStream_t>(stream)), name);
+    check(cudss_.Execute(handle_.get(), phase, description_.config.get(), data_.get(),
+                         description_.sparse.get(), x.get(), b.get()),
+          name);
+  }
+
+  template <class T>
+  T get(cudssDataParam_t parameter, const char* phase) const {
+    T value = 0;
+    size_t written;
+    check(cudss_.DataGet(handle_.get(), data_.get(), parameter, &value, sizeof value, &written),
+          phase);
+    return value;
+  }
+
+  // No exception may pass through cuDSS.
+  static int allocate(void* allocator, void** memory, size_t bytes, cudaStream_t stream) try {
+    *memory = reinterpret_cast<void*>(
+        static_cast<Allocator*>(allocator)->allocate(bytes, Address(stream)));
+    return 0;
+  } catch (...) {
+    return cudaErrorMemoryAllocation;
+  }
+  static int free(void* allocator, void* memory, size_t, cudaStream_t stream) try {
+    static_cast<Allocator*>(allocator)->free(Address(memory), Address(stream));
+    return 0;
+  } catch (...) {
+    return cudaErrorInvalidValue;
+  }
+
+  const Library& cudss_;
+  const Description& description_;
+  Allocator allocator_;
+  const Owned<cudssMatrix_t> x_, b_;
+  const Owned<cudssHandle_t> handle_;
+  Owned<cudssData_t> data_;
+};
+
+}  // namespace lplb::sparse

@@ -1,0 +1,99 @@
+"""A matrix as the caller stores it, with its arguments checked."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+KINDS = ("general", "symmetric", "spd")
+VIEWS = ("full", "lower", "upper")
+DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+
+
+class Csr(NamedTuple):
+    """Square. A row's columns may repeat, and be in any order."""
+
+    offsets: Tensor
+    columns: Tensor
+    values: Tensor
+
+    @property
+    def n(self) -> int:
+        return len(self.offsets) - 1
+
+    def rows(self) -> Tensor:
+        entries = torch.arange(self.columns.shape[0], device=self.offsets.device)
+        return torch.searchsorted(self.offsets.long().contiguous(), entries, right=True) - 1
+
+    def check_form(self) -> None:
+        """All that needs no look at the content."""
+        for name, tensor in self._asdict().items():
+            dtypes = DTYPES if name == "values" else (torch.int32, torch.int64)
+            if (
+                tensor.dim() != 1
+                or tensor.dtype not in dtypes
+                or tensor.device != self.values.device
+            ):
+                raise ValueError(
+                    f"A's {name} are {_describe(tensor)}, but need one dimension, one of "
+                    f"{', '.join(map(str, dtypes))}, and to be on {self.values.device}"
+                )
+        if self.values.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"A is on {self.values.device}, but needs to be on cpu or cuda")
+        if self.n < 1 or len(self.columns) != len(self.values):
+            raise ValueError(
+                f"A has {self.n} rows, {len(self.columns)} column indices and {len(self.values)} "
+                "values, but needs a row, and a value for each index"
+            )
+
+    def check_indices(self) -> None:
+        first, last = self.offsets[[0, -1]].tolist()
+        if first != 0 or last != len(self.columns) or (self.offsets.diff() < 0).any():
+            raise ValueError(f"A's row offsets need to rise from 0 to {len(self.columns)}")
+        _check_range(self.columns, self.n)
+
+
+def csr_of(A: Tensor) -> Csr:
+    """The values keep their gradient."""
+    if not isinstance(A, Tensor) or A.layout not in (torch.sparse_csr, torch.sparse_coo):
+        got = A.layout if isinstance(A, Tensor) else type(A).__name__
+        raise TypeError(f"A is {got}, but needs to be a torch tensor in CSR or COO layout")
+    if A.dim() != 2 or A.shape[0] != A.shape[1] or A.dense_dim():
+        raise ValueError(f"A has shape {tuple(A.shape)}, but needs two equal, sparse dimensions")
+    if A.layout == torch.sparse_csr:
+        return Csr(A.crow_indices(), A.col_indices(), A.values())
+    _check_range(A._indices(), len(A))  # coalescing would move such an entry to another row
+    A = A.coalesce()
+    rows, columns = A.indices()
+    return Csr(
+        torch.searchsorted(rows.contiguous(), torch.arange(len(A) + 1, device=A.device)),
+        columns,
+        A.values(),
+    )
+
+
+def check_kind_and_view(kind: str, view: str) -> None:
+    for name, value, allowed in ("kind", kind, KINDS), ("view", view, VIEWS):
+        if value not in allowed:
+            raise ValueError(f"{name} is {value!r}, but needs to be one of {allowed}")
+    if kind == "general" and view != "full":
+        raise ValueError(f"view is {view!r}, but a general matrix needs the view 'full'")
+
+
+def check_right_side(B: Tensor, n: int, values: Tensor) -> None:
+    if not isinstance(B, Tensor) or B.layout != torch.strided:
+        raise TypeError("B needs to be a dense torch tensor")
+    if B.dim() not in (1, 2) or (len(B), B.dtype, B.device) != (n, values.dtype, values.device):
+        raise ValueError(
+            f"B is {_describe(B)}, but needs to be {values.dtype} of shape ({n},) or ({n}, k) "
+            f"on {values.device}, like A"
+        )
+
+
+def _check_range(indices: Tensor, n: int) -> None:
+    if len(strays := indices[(indices < 0) | (indices >= n)]):
+        raise ValueError(f"A has the index {strays[0]}, but needs indices from 0 to {n - 1}")
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"

@@ -1,0 +1,169 @@
+"""Factorizations on cuDSS, through the compiled module."""
+
+import functools
+import warnings
+import weakref
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lplb_ext._library import LinAlgError
+from lplb_ext.sparse.factors import NOT_POSITIVE_DEFINITE, SINGULAR
+from lplb_ext.sparse.pattern import Pattern
+
+_NAMES = "libcudss.so.1", "libcudss.so.0"
+
+
+def binding() -> Any:  # noqa: ANN401
+    return import_module("lplb_ext._cudss")
+
+
+def candidates() -> list[str]:
+    """The package's libraries, and then the system's."""
+    spec = find_spec("nvidia")
+    folders = [
+        Path(folder, "cu13", "lib") for folder in (spec and spec.submodule_search_locations) or []
+    ]
+    packaged = [folder / name for name in _NAMES for folder in folders]
+    return [str(path) for path in packaged if path.exists()] + list(_NAMES)
+
+
+@functools.cache
+def library() -> Any:  # noqa: ANN401
+    causes = []
+    for path in candidates():
+        try:
+            found = binding().Library(path)
+        except RuntimeError as error:
+            causes.append(str(error))
+            continue
+        if found.version >= (0, 8):  # 0.7 has the same file name, and another ABI
+            return found
+        causes.append(f"{found.path} is version {found.version}")
+    raise RuntimeError(
+        "Sparse solves on the GPU need cuDSS 0.8 or newer: pip install 'lplb-ext[sparse]' "
+        f"({'; '.join(causes)})"
+    )
+
+
+def threading_layer() -> str | None:
+    """Without it, the analysis uses one host thread."""
+    path = Path(library().path)
+    layer = path.with_name(path.name.replace("libcudss", "libcudss_mtlayer_gomp"))
+    return str(layer) if layer.exists() else None
+
+
+class _Memory:
+    """Gives cuDSS its memory from torch's allocator, which orders it by the current stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._blocks: dict[int, Tensor] = {}
+
+    def allocate(self, size: int, stream: int) -> int:
+        block = torch.empty(max(size, 1), dtype=torch.uint8, device=self._device)
+        self._wait_if_foreign(stream)
+        self._blocks[block.data_ptr()] = block
+        return block.data_ptr()
+
+    def free(self, address: int, stream: int) -> None:
+        if address:
+            self._wait_if_foreign(stream)
+            self._blocks.pop(address).record_stream(torch.cuda.current_stream(self._device))
+
+    def _wait_if_foreign(self, stream: int) -> None:
+        if stream != torch.cuda.current_stream(self._device).cuda_stream:
+            torch.cuda.synchronize(self._device)
+
+
+class CudssFactors:
+    """Analyses the pattern. Its device must be the current one in every call.
+
+    `pivots_globally` is LU with row exchanges over the whole matrix, which is slow and stable. The
+    other methods look for pivots nearby only, and replace those that are too small.
+    """
+
+    def __init__(
+        self,
+        pattern: Pattern,
+        dtype: torch.dtype,
+        *,
+        pivots_globally: bool = False,
+        hybrid_execution: bool = False,
+        memory_limit: int | None = None,
+    ) -> None:
+        module, device = binding(), pattern.columns.device
+        self._kind = "general" if pivots_globally else pattern.kind
+        self._pivots_globally = pivots_globally
+        self._hybrid = hybrid_execution and memory_limit is None
+        self._values = torch.ones(len(pattern.columns), dtype=dtype, device=device)
+        vectors = self._values.new_zeros(2, pattern.n)
+        matrix = module.Matrix(
+            pattern.n,
+            len(self._values),
+            *(tensor.data_ptr() for tensor in (pattern.offsets, pattern.columns, self._values)),
+            module.VALUE_TYPES[str(dtype).removeprefix("torch.")],
+            module.MATRIX_TYPES["hpd" if self._kind == "spd" and dtype.is_complex else self._kind],
+        )
+        description = module.Description(
+            library(), matrix, pivots_globally, self._hybrid, memory_limit is not None
+        )
+        memory = _Memory(device)
+        system = module.System(
+            description,
+            module.Allocator(memory.allocate, memory.free),
+            threading_layer(),
+            *(vector.data_ptr() for vector in vectors),
+        )
+        # What cuDSS points at outlives the system.
+        self._owned = [pattern, self._values, vectors, system]
+        self.close = weakref.finalize(self, _release, device, self._owned)
+        with torch.cuda.nvtx.range("lplb.sparse.analyse"):
+            self._system().analyse(_stream())
+        if memory_limit is not None and (limit := system.limit_memory(memory_limit)) > memory_limit:
+            warnings.warn(
+                f"device_memory_limit is raised from {memory_limit:,} bytes "
+                f"to cuDSS's minimum, {limit:,}",
+                stacklevel=2,
+            )
+
+    def factorize(self, values: Tensor, largest: float) -> bool:
+        info = torch.finfo(self._values.dtype)
+        # cuDSS's default is absolute. Where no pivot should be replaced, this only finds zeros.
+        replaces = self._kind != "spd" and not self._pivots_globally
+        least_pivot = max(256 * info.eps * largest * replaces, info.tiny)
+        self._values.copy_(values)
+        with torch.cuda.nvtx.range("lplb.sparse.factorize"):
+            self._system().factorize(_stream(), least_pivot)
+            failed, replaced = self._system().failed(), self._system().replaced_pivots()
+        if failed or (replaced and not replaces):
+            raise LinAlgError(NOT_POSITIVE_DEFINITE if self._kind == "spd" else SINGULAR)
+        return bool(replaced)
+
+    def solve(self, B: Tensor) -> Tensor:
+        columns = B.new_empty(B.shape[::-1]).copy_(B.T)
+        X = torch.empty_like(columns)
+        # Hybrid execution fixes the number of columns at the analysis.
+        step = 1 if self._hybrid else len(X)
+        with torch.cuda.nvtx.range("lplb.sparse.solve"):
+            for x, b in zip(X.split(step), columns.split(step), strict=True):
+                self._system().solve(_stream(), x.data_ptr(), b.data_ptr(), step)
+        return X.T
+
+    def _system(self) -> Any:  # noqa: ANN401
+        return self._owned[-1]
+
+
+def _stream() -> int:
+    return int(torch.cuda.current_stream().cuda_stream)
+
+
+def _release(device: torch.device, owned: list[object]) -> None:
+    with torch.cuda.device(device):
+        torch.cuda.synchronize()
+        while owned:
+            owned.pop()
