@@ -11,7 +11,7 @@ NATIVE := $(shell find csrc include -type f)
 # The build and torch.compile look for ninja on the PATH.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test bench sanitize lint format wheel install compiler clean
+.PHONY: demo test bench soak sanitize lint format wheel install compiler clean
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -22,10 +22,14 @@ test: install $(VENV)/.sglang
 bench: install
 	$(BIN)/python -m benchmarks.solve_ipm $(DATA_OPTION)
 	$(BIN)/python -m benchmarks.balance $(DATA_OPTION)
+	$(BIN)/python -m benchmarks.cold $(DATA_OPTION)
 	$(BIN)/python -m benchmarks.placement $(DATA_OPTION)
 	$(BIN)/python -m benchmarks.dense
 	$(BIN)/python -m benchmarks.solve_lp $(DATA_OPTION)
 	$(BIN)/python -m benchmarks.sparse
+
+soak: install
+	$(BIN)/python -m benchmarks.soak $(DATA_OPTION)
 
 sanitize: install
 	.ci/sanitize

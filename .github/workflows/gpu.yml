@@ -20,3 +20,4 @@ jobs:
         run: .venv/bin/python -c "import lplb_ext; lplb_ext.warmup(30, 48)"
       - run: make test
       - run: make sanitize
+      - run: make soak

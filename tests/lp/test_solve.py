@@ -195,7 +195,7 @@ def test_it_says_when_it_has_not_decided(device):
     lp = solvable(30, 48)
     early = solve(lp, device, max_iters=3)
     assert (early.status, early.iterations) == (1, 3)
-    beyond = solve(lp, device, torch.float32, tol=1e-12)
+    beyond = solve(lp, device, torch.float32, tol=1e-12, max_iters=1000)
     assert beyond.status in (1, 4)
     assert beyond.objective == pytest.approx(highs(*lp).fun, rel=1e-3)
     assert solve(([[1e-30]], [1e30], [1]), device, torch.float32).status == 4

@@ -29,10 +29,11 @@ __device__ __forceinline__ void for_each_id(Integers ids, int64_t first, int64_t
 template <int kThreads>
 __global__ __launch_bounds__(kThreads) void count_kernel(const CountArguments arguments) {
   uint32_t* const histogram = &shared_memory<uint32_t>();
-  const int64_t valid = arguments.picks.valid_size();
   for (int expert = threadIdx.x; expert < arguments.experts; expert += kThreads)
     histogram[expert] = 0;
   __syncthreads();
+  wait_for_previous_kernel();
+  const int64_t valid = arguments.picks.valid_size();
   for_each_id<4>(arguments.picks.ids, blockIdx.x * kThreads + threadIdx.x, valid,
                  gridDim.x * kThreads, [&](auto id) {
                    if (is_routed(id, arguments.experts)) atomicAdd(&histogram[id], 1);

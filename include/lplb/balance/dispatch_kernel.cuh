@@ -157,7 +157,9 @@ template <int kThreads>
 __global__ __launch_bounds__(kThreads, 1) void dispatch_kernel(
     const __grid_constant__ DispatchParams params) {
   Arena shared(&shared_memory());
-  BlockDispatcher(shared, params).run();
+  BlockDispatcher dispatcher(shared, params);
+  wait_for_previous_kernel();
+  dispatcher.run();
 }
 
 }  // namespace lplb::balance

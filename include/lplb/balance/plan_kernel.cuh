@@ -11,6 +11,7 @@ __global__ __launch_bounds__(kMaxThreads, 1) void plan_kernel(const PlanArgument
   const Shape shape = arguments.shape;
   Arena shared(&shared_memory());
   const BlockPlanner planner(shared, shape);
+  wait_for_previous_kernel();
   planner.begin(arguments.tables);
   planner.team.each(shape.experts, [&](int expert) {
     planner.state.totals[expert] =

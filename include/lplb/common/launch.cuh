@@ -23,6 +23,10 @@ __device__ __forceinline__ Shared& shared_memory() {
   return *static_cast<Shared*>(__builtin_assume_aligned(__cvta_shared_to_generic(address), 16));
 }
 
+// A launch may begin before the stream's previous kernel has wholly ended. So every kernel calls
+// this before it touches global memory.
+__device__ __forceinline__ void wait_for_previous_kernel() { cudaGridDependencySynchronize(); }
+
 struct Grid {
   int64_t blocks;
   int threads;
@@ -47,14 +51,16 @@ cudaError_t launch(Grid grid, cudaStream_t stream, const Params& params) {
     if (error) return error;
     configured[device].store(true, std::memory_order_release);
   }
-  cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {unsigned(grid.blocks), 1, 1};
+  cudaLaunchAttribute attributes[] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
+                                      {.id = cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].val.clusterDim = {unsigned(grid.blocks), 1, 1};
   const cudaLaunchConfig_t config{.gridDim = unsigned(grid.blocks),
                                   .blockDim = unsigned(grid.threads),
                                   .dynamicSmemBytes = grid.shared_bytes,
                                   .stream = stream,
-                                  .attrs = &cluster,
-                                  .numAttrs = grid.one_cluster && grid.blocks > 1};
+                                  .attrs = attributes,
+                                  .numAttrs = grid.one_cluster && grid.blocks > 1 ? 2u : 1u};
   return cudaLaunchKernelEx(&config, kKernel, params);
 }
 

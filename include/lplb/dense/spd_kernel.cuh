@@ -84,6 +84,7 @@ __global__ __launch_bounds__(kMaxSize) void spd_kernel(
   Arena shared(&shared_memory()),
       global(params.workspace.memory + blockIdx.x * params.workspace.bytes);
   const SpdSolver<T> solver(shared, kInShared ? shared : global, params.systems);
+  wait_for_previous_kernel();
   // With several shares, all jobs have a block of their own.
   for (int64_t index = blockIdx.x / params.shares; index < params.systems.count; index += gridDim.x)
     solver.solve(index, blockIdx.x % params.shares, params.shares);

@@ -38,6 +38,7 @@ __global__ __launch_bounds__(kMaxSize) void triangular_vector_kernel(
   Arena shared(&shared_memory());
   const VectorScratch<T> scratch(shared, blockDim.x);
   const int n = systems.n, i = min(int(threadIdx.x), n - 1), shift = systems.k - 1;
+  wait_for_previous_kernel();
   for (int64_t job = blockIdx.x; job < systems.count * systems.k; job += gridDim.x) {
     const int64_t index = job >> shift, column = job & shift;
     const auto a = systems.a[index];
@@ -60,6 +61,7 @@ __global__ __launch_bounds__(kMaxSize) void triangular_strip_kernel(
   Arena shared(&shared_memory());
   const StripSubstitution<T> substitution(shared, blockDim.x);
   const int64_t tiles = ceil_div(systems.k, 32);
+  wait_for_previous_kernel();
   for (int64_t job = blockIdx.x; job < systems.count * tiles; job += gridDim.x) {
     const int64_t index = job / tiles, first = 32 * (job - index * tiles);
     const auto a = systems.a[index];

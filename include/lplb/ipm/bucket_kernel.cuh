@@ -30,6 +30,7 @@ __global__ __launch_bounds__(Layout::kThreads,
                              Layout::kBlocks) void bucket_kernel(const Batch<float> batch) {
   Layout& shared = shared_memory<Layout>();
   const Problem<float> problem = batch[blockIdx.x];
+  wait_for_previous_kernel();
   typename Layout::Sparse sparse(shared.sparse);
   if (sparse.load(problem)) return affine_scaling(sparse, problem, shared.reductions);
   __syncthreads();

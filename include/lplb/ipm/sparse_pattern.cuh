@@ -24,8 +24,9 @@ class SparsePattern {
 
   // A row's entries are padded to whole runs, which are read without a test for each entry. One
   // more is skipped, or all rows would start in the same banks.
-  static constexpr int kRun = 4, kMaxEntries = 2 * NV + kRun * NC;
+  static constexpr int kRun = 4, kMaxEntries = kRun + 2 * (NV - 2) + kRun * NC;
 
+  // An empty one is at the first run, which is all padding.
   struct Range {
     int begin = 0, end = 0;
   };
@@ -139,7 +140,7 @@ class SparsePattern {
       if (t < kMaxRanks) s.groups_of_rank[w][t] = 0;
     if (t == 0) {
       s.groups = min(nc - 1, 32 * kGroupWords);
-      s.needed_groups = s.entry_count = s.link_count = 0;
+      s.needed_groups = s.link_count = 0, s.entry_count = kRun;
     }
   }
 
@@ -150,7 +151,7 @@ class SparsePattern {
 #pragma unroll
     for (int w = 0; w < kColumnWords; ++w) count += __popc(s.columns_of_row[w][threadIdx.x]);
     count = round_up(count, kRun);
-    const int begin = atomicAdd(&s.entry_count, count + 1);
+    const int begin = count ? atomicAdd(&s.entry_count, count + 1) : 0;
     row.entries = {begin, begin + count};
     s.entries_of_row[threadIdx.x] = {begin, begin + count};
   }

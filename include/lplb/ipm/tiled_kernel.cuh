@@ -30,6 +30,7 @@ struct TiledParams {
 template <class Layout>
 __global__ __launch_bounds__(Layout::kThreads) void tiled_kernel(const TiledParams params) {
   Layout& shared = shared_memory<Layout>();
+  wait_for_previous_kernel();
   for (int64_t index = blockIdx.x; index < params.batch.count; index += gridDim.x) {
     const Problem<float> problem = params.batch[index];
     typename Layout::Sparse sparse(shared.sparse);

@@ -35,6 +35,7 @@ __global__ __launch_bounds__(kMaxRows) void lp_kernel(const __grid_constant__ Pa
   Arena shared(&shared_memory()),
       global(params.workspace.memory + blockIdx.x * params.workspace.bytes);
   BlockSolver<T, kInShared> block(shared, kInShared ? shared : global, params.batch);
+  wait_for_previous_kernel();
   for (int64_t index = blockIdx.x; index < params.batch.programs.count; index += gridDim.x) {
     block.solver.solve(index);
     __syncthreads();

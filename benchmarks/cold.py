@@ -1,0 +1,54 @@
+"""Walks all layers as a server does, with other work between them. Mean time a layer."""
+
+from pathlib import Path
+
+import torch
+
+from benchmarks.balance import on_our_placement, route
+from benchmarks.measure import Call, data_folder, device_us, print_table
+from benchmarks.solve_ipm import solver
+from tests.judge.barrier import build_lp
+from tests.judge.loads import SETUPS, cases
+
+
+def reading(size: int) -> Call:
+    """A kernel that reads this many bytes, as a matrix product reads its weights."""
+    weights = torch.zeros(size // 4096, 1024, device="cuda")
+    return lambda: weights.amax(1)
+
+
+def added_us(layers: list[Call], other_work: Call) -> float:
+    """The time that each layer's call adds to that of the other work."""
+
+    def walk(calls: list[Call]) -> float:
+        def one_step() -> None:
+            for call in calls:
+                other_work()
+                call()
+
+        return device_us(one_step, calls=1) / len(calls)
+
+    return walk(layers) - walk([lambda: None] * len(layers))
+
+
+def row(data: Path | None, setup: tuple[int, int], warm: Call, cold: Call) -> list[object]:
+    works = (
+        [solver(build_lp(case)) for case in cases(data, *setup)],
+        [route(case, 128) for case in cases(data, *setup)],
+        [route(case, 128) for case in on_our_placement(data, *setup)],
+    )
+    times = (added_us(layers, other_work) for layers in works for other_work in (warm, cold))
+    return ["{}, {}".format(*setup), *times]
+
+
+def main() -> None:
+    data = data_folder(__doc__)
+    if not torch.cuda.is_available():
+        return
+    warm, cold = reading(4096), reading(4 * torch.cuda.get_device_properties().L2_cache_size)
+    header = ["solve_ipm, warm", "cold", "route, warm", "cold", "on our placement, warm", "cold"]
+    print_table(["ranks, spare slots", *header], (row(data, s, warm, cold) for s in SETUPS))
+
+
+if __name__ == "__main__":
+    main()
