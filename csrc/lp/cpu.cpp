@@ -14,9 +14,11 @@ void solve_on_cpu(const Batch<T>& batch) {
   using Normal = dense::CpuNormalEquations<T>;
   torch::stable::parallel_for(0, batch.programs.count, 1, [&](int64_t begin, int64_t end) {
     const SerialTeam team;
-    Normal normal(batch.programs.first.nc, batch.programs.first.nv);
-    Owned<Solver<T, SerialTeam, Normal>> solver(team, normal, batch);
-    for (int64_t index = begin; index < end; ++index) solver.arrays.solve(index);
+    const int nc = batch.programs.first.nc, nv = batch.programs.first.nv;
+    Normal normal(nc, nv);
+    Owned<State<T>> state(nc, nv);
+    Solver<T, SerialTeam, Normal> solver(team, normal, state.arrays, batch);
+    for (int64_t index = begin; index < end; ++index) solver.solve(index);
   });
 }
 

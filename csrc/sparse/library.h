@@ -10,7 +10,7 @@
 
 namespace lplb::sparse {
 
-inline void check(cudssStatus_t status, const char* phase) {
+inline void check(cudssStatus_t status, const char* phase, const std::string& cause = "") {
   if (status == CUDSS_STATUS_SUCCESS) return;
   static const char* const kNames[] = {"SUCCESS",        "NOT_INITIALIZED", "ALLOC_FAILED",
                                        "INVALID_VALUE",  "NOT_SUPPORTED",   "EXECUTION_FAILED",
@@ -19,7 +19,7 @@ inline void check(cudssStatus_t status, const char* phase) {
   const std::string name =
       size_t(status) < std::size(kNames) ? kNames[status] : std::to_string(status);
   throw std::runtime_error(std::string("cuDSS failed in its ") + phase + " with CUDSS_STATUS_" +
-                           name);
+                           name + (cause.empty() ? "" : ": " + cause));
 }
 
 // Never unloaded. The signatures and values used here are the same in 0.8 and 1.0.

@@ -98,7 +98,7 @@ class System {
         x_(description.dense(x, 1)),
         b_(description.dense(b, 1)),
         handle_(own<cudssHandle_t>(cudss_.Create, cudss_.Destroy)) {
-    const cudssDeviceMemHandler_t handler{&allocator_, allocate, free, "torch"};
+    const cudssDeviceMemHandler_t handler{this, allocate, free, "torch"};
     check(cudss_.SetDeviceMemHandler(handle_.get(), &handler), "set-up");
     if (threading_layer)
       check(cudss_.SetThreadingLayer(handle_.get(), threading_layer->c_str()), "threading layer");
@@ -139,9 +139,11 @@ class System {
   void execute(cudssPhase_t phase, const char* name, Address stream, const Owned<cudssMatrix_t>& x,
                const Owned<cudssMatrix_t>& b) {
     check(cudss_.SetStream(handle_.get(), reinterpret_cast<cudaStream_t>(stream)), name);
-    check(cudss_.Execute(handle_.get(), phase, description_.config.get(), data_.get(),
-                         description_.sparse.get(), x.get(), b.get()),
-          name);
+    allocator_failure_.clear();
+    const cudssStatus_t status =
+        cudss_.Execute(handle_.get(), phase, description_.config.get(), data_.get(),
+                       description_.sparse.get(), x.get(), b.get());
+    check(status, name, allocator_failure_);
   }
 
   template <class T>
@@ -153,24 +155,32 @@ class System {
     return value;
   }
 
-  // No exception may pass through cuDSS.
-  static int allocate(void* allocator, void** memory, size_t bytes, cudaStream_t stream) try {
-    *memory = reinterpret_cast<void*>(
-        static_cast<Allocator*>(allocator)->allocate(bytes, Address(stream)));
-    return 0;
-  } catch (...) {
-    return cudaErrorMemoryAllocation;
+  static int allocate(void* system, void** memory, size_t bytes, cudaStream_t stream) {
+    return static_cast<System*>(system)->with_allocator([=](const Allocator& allocator) {
+      *memory = reinterpret_cast<void*>(allocator.allocate(bytes, Address(stream)));
+    });
   }
-  static int free(void* allocator, void* memory, size_t, cudaStream_t stream) try {
-    static_cast<Allocator*>(allocator)->free(Address(memory), Address(stream));
-    return 0;
-  } catch (...) {
-    return cudaErrorInvalidValue;
+  static int free(void* system, void* memory, size_t, cudaStream_t stream) {
+    return static_cast<System*>(system)->with_allocator(
+        [=](const Allocator& allocator) { allocator.free(Address(memory), Address(stream)); });
+  }
+
+  // No exception may pass through cuDSS.
+  template <class Use>
+  cudaError_t with_allocator(Use use) {
+    try {
+      use(allocator_);
+      return cudaSuccess;
+    } catch (const std::exception& error) {
+      allocator_failure_ = error.what();
+      return cudaErrorMemoryAllocation;
+    }
   }
 
   const Library& cudss_;
   const Description& description_;
-  Allocator allocator_;
+  const Allocator allocator_;
+  std::string allocator_failure_;
   const Owned<cudssMatrix_t> x_, b_;
   const Owned<cudssHandle_t> handle_;
   Owned<cudssData_t> data_;

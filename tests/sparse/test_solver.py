@@ -273,10 +273,12 @@ def test_memory_comes_from_torch_and_goes_back(cuda):
 
 def test_a_failure_of_cudss_names_the_phase_and_the_status(cuda, monkeypatch):
     def refuse(*_):
-        raise torch.OutOfMemoryError
+        raise torch.OutOfMemoryError("full")
 
     monkeypatch.setattr(cudss._Memory, "allocate", refuse)
-    with pytest.raises(RuntimeError, match=r"cuDSS failed in its \S+ with CUDSS_STATUS_[A-Z]"):
+    with pytest.raises(
+        RuntimeError, match=r"cuDSS failed in its \S+ with CUDSS_STATUS_[A-Z].*full"
+    ):
         sparse.Solver(csr(laplacian(5), cuda))
 
 

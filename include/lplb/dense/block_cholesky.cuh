@@ -65,8 +65,12 @@ class BlockCholesky {
   __device__ __forceinline__ T& inverse_root(int i) const { return scratch_[kBlock * kBlock + i]; }
 
  private:
+  struct alignas(16) Column {
+    T entries[kBlock];
+  };
+
   __device__ __forceinline__ T* column(int k) const {
-    return static_cast<T*>(__builtin_assume_aligned(scratch_, 16)) + kBlock * k;
+    return reinterpret_cast<Column*>(scratch_)[k].entries;
   }
   __device__ __forceinline__ T* solution() const { return &inverse_root(round_up(n_, kBlock)); }
 
@@ -76,14 +80,16 @@ class BlockCholesky {
     const bool has_row = k0 + i < n_;
     T row[kBlock];
 #pragma unroll
-    for (int j = 0; j < kBlock; ++j) row[j] = j <= i && has_row ? block(i, j) : T(0);
+    for (int j = 0; j < kBlock; ++j) row[j] = j < i && has_row ? block(i, j) : T(0);
+    // Kept apart from the row, so that the next pivot does not wait for shared memory.
+    T diagonal = has_row ? block(i, i) : T(1);
 #pragma unroll
     for (int k = 0; k < kBlock; ++k) {
       // The other lanes pass 1, or they would take the root's slow way for their values.
-      const T root =
-          __shfl_sync(kFullWarp, inverse_root_of(i == k && has_row ? row[k] : T(1), floor), k);
+      const T root = __shfl_sync(kFullWarp, inverse_root_of(i == k ? diagonal : T(1), floor), k);
       if (i == k) inverse_root(k0 + k) = root;
       column(k)[i] = row[k] *= root;
+      diagonal -= row[k] * row[k];
       if (k < i && has_row) block(i, k) = row[k];
       __syncwarp();
 #pragma unroll

@@ -10,15 +10,16 @@ namespace lplb::dense {
 
 // The block has a thread for each row, and all call each function. A function waits for the vector
 // that it reads, and ends with a barrier. kLanes lanes share a column: 1 suits shared memory.
-template <class T, int kLanes>
+// With kMostRows of 32, the strides are constants and the loops over blocks fall away.
+template <class T, int kMostRows, int kLanes>
 class BlockNormalEquations {
  public:
   LPLB_HOST_DEVICE BlockNormalEquations(Arena& shared, Arena& large, int rows, int columns)
-      : rows_(rows),
+      : rows_(least(rows, kMostRows)),
         columns_(columns),
-        a_(by_columns(large.take<T>(size_by_columns(rows, columns)), rows)),
-        h_(by_columns(large.take<T>(size_by_columns(rows, rows)), rows)),
-        cholesky_(h_, rows, shared.take<T>(BlockCholesky<T>::scratch_size(rows))) {}
+        a_(take_matrix(large, columns)),
+        h_(take_matrix(large, rows)),
+        cholesky_(h_, rows_, shared.take<T>(BlockCholesky<T>::scratch_size(rows))) {}
 
   __device__ __forceinline__ MatrixView<T> load(const T* a) const {
     copy_matrix<false>(MatrixView<const T>{a, columns_, 1}, a_, rows_, columns_);
@@ -51,6 +52,11 @@ class BlockNormalEquations {
   }
 
  private:
+  LPLB_HOST_DEVICE MatrixView<T> take_matrix(Arena& arena, int columns) const {
+    const int height = kMostRows == 32 ? 32 : rows_;
+    return by_columns(arena.take<T>(size_by_columns(height, columns)), height);
+  }
+
   template <int kParts, class Take>
   __device__ __forceinline__ static void dots(MatrixView<T> m, int rows, int depth, const T* v,
                                               Take take) {

@@ -129,17 +129,19 @@ class SparseSystem {
   }
 
  private:
-  // A run at a time, so that its loads overlap. The padding is zero. The first run needs no branch,
-  // so it also overlaps with the code before it.
+  // A run at a time, so that its loads overlap. The padding is zero. With a scheduler for each
+  // warp, all take the first run without a branch. With more warps, idle ones would delay the
+  // others.
   template <class Visit>
   __device__ __forceinline__ void for_each(typename Pattern::Range range, Visit visit) const {
     const auto visit_run = [&](int at) {
 #pragma unroll
       for (int k = 0; k < Pattern::kRun; ++k) visit(s_.entries[at + k]);
     };
-    visit_run(range.begin);
+    constexpr int kUntested = kWarps <= 4 ? Pattern::kRun : 0;
+    if constexpr (kUntested) visit_run(range.begin);
 #pragma unroll 1
-    for (int at = range.begin + Pattern::kRun; at < range.end; at += Pattern::kRun) visit_run(at);
+    for (int at = range.begin + kUntested; at < range.end; at += Pattern::kRun) visit_run(at);
   }
 
   __device__ __forceinline__ void publish_last(float x) {
@@ -221,28 +223,19 @@ class SparseSystem {
     if (lane_id() == 0) s_.reduced_artificial = {weight * damping, cost, damping, 0.f};
   }
 
-  __device__ __forceinline__ static float dot_of_four(const float* left, const float* right) {
-    const float4 a = *reinterpret_cast<const float4*>(left),
-                 b = *reinterpret_cast<const float4*>(right);
-    return fmaf(a.x, b.x, a.y * b.y) + fmaf(a.z, b.z, a.w * b.w);
-  }
-
   // c - A^T y for this thread's scaled column. Whole warps call.
   __device__ __forceinline__ float reduced_cost(const Artificial& artificial,
                                                 float inverse_pivot) const {
     const float* y = s_.solver.solution;
-    // A lane takes four ranks at a time, which saves shuffles. Past the last rank all are zero.
-    constexpr int kLanes = kMaxRanks <= 32 ? 8 : kMaxRanks <= 64 ? 16 : 32;
     float peak_dot = 0.f, artificial_dot = 0.f;
 #pragma unroll
-    for (int first = 0; first < kMaxRanks; first += 4 * kLanes) {
-      const int wanted = first + 4 * (lane_id() % kLanes), i = wanted < pattern_.ranks ? wanted : 0;
-      const float to_peak = dot_of_four(s_.peak + i, y + i);
-      const float to_artificial = dot_of_four(s_.artificial + i, y + i);
-      if (i == wanted) peak_dot += to_peak, artificial_dot += to_artificial;
+    for (int r = 0; r < SolverShared::kMaxRows; ++r) {
+      const int i = lane_id() + 32 * r;
+      if (i < pattern_.ranks)
+        peak_dot += s_.peak[i] * y[i], artificial_dot += s_.artificial[i] * y[i];
     }
-    const float peak_cost = s_.last_cost[0] - warp_sum<kLanes>(peak_dot);
-    const float artificial_cost = artificial.cost - warp_sum<kLanes>(artificial_dot);
+    const float peak_cost = s_.last_cost[0] - warp_sum(peak_dot);
+    const float artificial_cost = artificial.cost - warp_sum(artificial_dot);
 
     const float mine = fmaf(-me_.in_rank, y[me_.rank], me_.cost);
     float sum = ridge() * mine;

@@ -9,19 +9,19 @@
 
 namespace lplb::lp {
 
-template <class T, bool kInShared>
-struct BlockSolver {
-  using Normal = dense::BlockNormalEquations<T, kInShared ? 1 : 8>;
+template <class T, int kMostRows, bool kInShared>
+struct BlockArrays {
+  using Normal = dense::BlockNormalEquations<T, kMostRows, kInShared ? 1 : 8>;
   static constexpr int kMostReduced = 6;  // values in one reduction
 
-  LPLB_HOST_DEVICE BlockSolver(Arena& shared, Arena& large, const Batch<T>& batch)
+  LPLB_HOST_DEVICE BlockArrays(Arena& shared, Arena& large, const Program<T>& sizes)
       : team(shared, kMostReduced),
-        normal(shared, large, batch.programs.first.nc, batch.programs.first.nv),
-        solver(large, team, normal, batch) {}
+        normal(shared, large, sizes.nc, sizes.nv),
+        state(large, sizes.nc, sizes.nv) {}
 
   const BlockTeam team;
   Normal normal;
-  Solver<T, BlockTeam, Normal> solver;
+  State<T> state;
 };
 
 template <class T>
@@ -30,21 +30,35 @@ struct Params {
   Workspace workspace;
 };
 
-template <class T, bool kInShared>
-__global__ __launch_bounds__(kMaxRows) void lp_kernel(const __grid_constant__ Params<T> params) {
+// Small programs have a kernel of their own, with constant strides and more registers a thread.
+constexpr int kSmallRows = 32, kSmallThreads = 128;
+
+template <class T, int kMostRows, bool kInShared>
+__global__ __launch_bounds__(kMostRows == kSmallRows ? kSmallThreads : kMaxRows,
+                             kMostRows == kSmallRows
+                                 ? 3
+                                 : 1) void lp_kernel(const __grid_constant__ Params<T> params) {
+  using Arrays = BlockArrays<T, kMostRows, kInShared>;
   Arena shared(&shared_memory()),
       global(params.workspace.memory + blockIdx.x * params.workspace.bytes);
-  BlockSolver<T, kInShared> block(shared, kInShared ? shared : global, params.batch);
+  Arrays arrays(shared, kInShared ? shared : global, params.batch.programs.first);
+  Solver<T, BlockTeam, typename Arrays::Normal> solver(arrays.team, arrays.normal, arrays.state,
+                                                       params.batch);
   wait_for_previous_kernel();
   for (int64_t index = blockIdx.x; index < params.batch.programs.count; index += gridDim.x) {
-    block.solver.solve(index);
+    solver.solve(index);
     __syncthreads();
   }
 }
 
+template <int kMostRows, class T>
+Footprint footprint(const Batch<T>& batch) {
+  return footprint_of<BlockArrays<T, kMostRows, true>>(batch.programs.first);
+}
+
 template <class T>
 Workspace workspace_for(const Batch<T>& batch, int multiprocessors) {
-  return footprint_of<BlockSolver<T, true>>(batch).workspace(batch.programs.count, multiprocessors);
+  return footprint<kMaxRows>(batch).workspace(batch.programs.count, multiprocessors);
 }
 
 template <class T>
@@ -52,11 +66,14 @@ cudaError_t launch(const Batch<T>& batch, Workspace workspace, cudaStream_t stre
   // A thread for each column, and a warp for each tile of the normal matrix, as far as they go.
   const int strips = ceil_div(batch.programs.first.nc, 32);
   const int warps = greatest(strips * (strips + 1), ceil_div(batch.programs.first.nv, 32));
-  const Grid grid{workspace.blocks, least(32 * warps, kMaxRows),
-                  footprint_of<BlockSolver<T, true>>(batch).shared_bytes()};
+  Grid grid{workspace.blocks, least(32 * warps, kMaxRows),
+            footprint<kMaxRows>(batch).shared_bytes()};
   const Params<T> params{batch, workspace};
-  return workspace.bytes ? lplb::launch<lp_kernel<T, false>>(grid, stream, params)
-                         : lplb::launch<lp_kernel<T, true>>(grid, stream, params);
+  if (workspace.bytes) return lplb::launch<lp_kernel<T, kMaxRows, false>>(grid, stream, params);
+  if (batch.programs.first.nc > kSmallRows || grid.threads > kSmallThreads)
+    return lplb::launch<lp_kernel<T, kMaxRows, true>>(grid, stream, params);
+  grid.shared_bytes = footprint<kSmallRows>(batch).shared_bytes();
+  return lplb::launch<lp_kernel<T, kSmallRows, true>>(grid, stream, params);
 }
 
 }  // namespace lplb::lp

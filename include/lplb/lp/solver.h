@@ -6,16 +6,28 @@
 
 namespace lplb::lp {
 
+// Apart from Solver, which refers to it: an object that refers to itself cannot live in registers,
+// and a kernel would then reload every pointer from local memory.
+template <class T>
+struct State {
+  LPLB_HOST_DEVICE State(Arena& arena, int nc, int nv)
+      : program(arena, nc, nv), point(arena, nc, nv), direction(arena, nc, nv) {}
+
+  ScaledProgram<T> program;
+  Point<T> point;
+  Direction<T> direction;
+};
+
 template <class T, class Team, class Normal>
 class Solver {
  public:
-  LPLB_HOST_DEVICE Solver(Arena& arena, const Team& team, Normal& normal, const Batch<T>& batch)
+  LPLB_HOST_DEVICE Solver(const Team& team, Normal& normal, State<T>& state, const Batch<T>& batch)
       : team_(team),
         normal_(normal),
         batch_(batch),
-        p_(arena, batch.programs.first.nc, batch.programs.first.nv),
-        point_(arena, p_.nc, p_.nv),
-        newton_(arena, team, normal, p_, point_) {}
+        p_(state.program),
+        point_(state.point),
+        newton_(team, normal, p_, point_, state.direction) {}
 
   LPLB_HOST_DEVICE void solve(int64_t index) {
     const Program<T> program = batch_.programs[index];
@@ -115,8 +127,8 @@ class Solver {
   const Team& team_;
   Normal& normal_;
   const Batch<T>& batch_;
-  ScaledProgram<T> p_;
-  Point<T> point_;
+  ScaledProgram<T>& p_;
+  Point<T>& point_;
   Newton<T, Team, Normal> newton_;
   Results<T> out_;
   T objective_;
