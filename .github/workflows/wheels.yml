@@ -26,7 +26,7 @@ jobs:
       - run: pipx run 'cibuildwheel>=3,<4' --only ${{ matrix.python }}-manylinux_x86_64
       - name: Check for sm_90 code
         run: |
-          pip install nvidia-cuda-cuobjdump
+          pip install nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm
           PATH=$(python -c "import site; print(site.getsitepackages()[0])")/nvidia/cu13/bin:$PATH
           .ci/check-wheel wheelhouse/*.whl
       - uses: actions/upload-artifact@v4

@@ -7,8 +7,8 @@
 namespace lplb::dense {
 
 // The block has at least n threads, and all of them call each function. A barrier must come before
-// each, and each ends with one.
-template <class T>
+// each, and each ends with one. kOneWarp promises that n is at most 32.
+template <class T, bool kOneWarp = false>
 class BlockCholesky {
   static constexpr int kBlock = 32;
 
@@ -32,7 +32,7 @@ class BlockCholesky {
       const int below = k0 + kBlock;
       if (warp_id() == k0 / kBlock) factor_block(k0, floor);
       __syncthreads();
-      if (below >= n_) break;
+      if (kOneWarp || below >= n_) break;
       if (below + t < n_) substitute_row(h_.from(below + t, k0), k0);
       __syncthreads();
       const MatrixView<T> panel = h_.from(below, k0), trailing = h_.from(below, below);
@@ -48,9 +48,9 @@ class BlockCholesky {
     for (int pass = 0; pass < 2; ++pass) {
       const MatrixView<T> lower = triangle(pass);
       const int t = min(int(threadIdx.x), n_ - 1), i = pass ? n_ - 1 - t : t;
-      const T unknown =
-          substitute_vector(n_, threadIdx.x < n_ ? v(i, 0) : T(0), inverse_root(i), solution(),
-                            [&](int j0, T(&row)[32]) { load_own_row(lower, n_, j0, row); });
+      const T unknown = substitute_vector<kOneWarp>(
+          n_, threadIdx.x < n_ ? v(i, 0) : T(0), inverse_root(i), solution(),
+          [&](int j0, T(&row)[32]) { load_own_row(lower, n_, j0, row); });
       if (threadIdx.x < n_) v(i, 0) = unknown;
       __syncthreads();
     }

@@ -10,12 +10,12 @@ namespace lplb::dense {
 
 // The block has a thread for each row, and all call each function. A function waits for the vector
 // that it reads, and ends with a barrier. kLanes lanes share a column: 1 suits shared memory.
-// With kMostRows of 32, the strides are constants and the loops over blocks fall away.
-template <class T, int kMostRows, int kLanes>
+// kOneWarp promises at most 32 rows, and makes the strides constants.
+template <class T, bool kOneWarp, int kLanes>
 class BlockNormalEquations {
  public:
   LPLB_HOST_DEVICE BlockNormalEquations(Arena& shared, Arena& large, int rows, int columns)
-      : rows_(least(rows, kMostRows)),
+      : rows_(rows),
         columns_(columns),
         a_(take_matrix(large, columns)),
         h_(take_matrix(large, rows)),
@@ -53,7 +53,7 @@ class BlockNormalEquations {
 
  private:
   LPLB_HOST_DEVICE MatrixView<T> take_matrix(Arena& arena, int columns) const {
-    const int height = kMostRows == 32 ? 32 : rows_;
+    const int height = kOneWarp ? 32 : rows_;
     return by_columns(arena.take<T>(size_by_columns(height, columns)), height);
   }
 
@@ -75,7 +75,7 @@ class BlockNormalEquations {
 
   const int rows_, columns_;
   const MatrixView<T> a_, h_;
-  const BlockCholesky<T> cholesky_;
+  const BlockCholesky<T, kOneWarp> cholesky_;
 };
 
 }  // namespace lplb::dense

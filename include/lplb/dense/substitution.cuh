@@ -14,14 +14,15 @@ constexpr int kFewColumns = 2;
 // Thread i < n gives its right-hand side and one over its diagonal, and gets unknown i. Whole warps
 // call `load(j0, row)` for the 32 coefficients from column j0 on. `solution` is shared scratch of
 // round_up(n, 32). A barrier must come before its next use.
-template <class T, class Load>
+// If n is known to be at most 32, the loads fill the waits for the shuffles.
+template <bool kOneWarp = false, class T, class Load>
 __device__ __forceinline__ T substitute_vector(int n, T rest, T inverse_diagonal, T* solution,
                                                Load load) {
   const int first_row = 32 * warp_id();
 #pragma unroll 1
   for (int j0 = 0; j0 < n; j0 += 32) {
     T row[32];
-    const bool waits = j0 < first_row && first_row < n;
+    const bool waits = !kOneWarp && j0 < first_row && first_row < n;
     if (waits || j0 == first_row) load(j0, row);
     if (j0 == first_row) {
 #pragma unroll
@@ -31,7 +32,7 @@ __device__ __forceinline__ T substitute_vector(int n, T rest, T inverse_diagonal
       }
       solution[threadIdx.x] = rest *= inverse_diagonal;
     }
-    if (j0 + 32 >= n) break;
+    if (kOneWarp || j0 + 32 >= n) break;
     __syncthreads();
     if (waits) {
       T sum = 0;  // on its own, or each small term would be rounded to the size of `rest`

@@ -27,6 +27,14 @@ struct TiledParams {
   float* workspace;
 };
 
+// Not inlined: its registers would push the sparse path's into local memory.
+template <class Layout>
+__device__ __noinline__ void solve_tiled(Problem<float> problem, float* workspace) {
+  Layout& shared = shared_memory<Layout>();
+  typename Layout::Tiled tiled(shared.tiled, problem, workspace);
+  affine_scaling(tiled, problem, shared.reductions);
+}
+
 template <class Layout>
 __global__ __launch_bounds__(Layout::kThreads) void tiled_kernel(const TiledParams params) {
   Layout& shared = shared_memory<Layout>();
@@ -39,9 +47,7 @@ __global__ __launch_bounds__(Layout::kThreads) void tiled_kernel(const TiledPara
       affine_scaling(sparse, problem, shared.reductions);
     } else {
       __syncthreads();
-      typename Layout::Tiled tiled(shared.tiled, problem,
-                                   params.workspace + blockIdx.x * tiled_workspace(problem.nc));
-      affine_scaling(tiled, problem, shared.reductions);
+      solve_tiled<Layout>(problem, params.workspace + blockIdx.x * tiled_workspace(problem.nc));
     }
     __syncthreads();
   }

@@ -9,9 +9,9 @@
 
 namespace lplb::lp {
 
-template <class T, int kMostRows, bool kInShared>
+template <class T, bool kSmall, bool kInShared>
 struct BlockArrays {
-  using Normal = dense::BlockNormalEquations<T, kMostRows, kInShared ? 1 : 8>;
+  using Normal = dense::BlockNormalEquations<T, kSmall, kInShared ? 1 : 8>;
   static constexpr int kMostReduced = 6;  // values in one reduction
 
   LPLB_HOST_DEVICE BlockArrays(Arena& shared, Arena& large, const Program<T>& sizes)
@@ -33,12 +33,10 @@ struct Params {
 // Small programs have a kernel of their own, with constant strides and more registers a thread.
 constexpr int kSmallRows = 32, kSmallThreads = 128;
 
-template <class T, int kMostRows, bool kInShared>
-__global__ __launch_bounds__(kMostRows == kSmallRows ? kSmallThreads : kMaxRows,
-                             kMostRows == kSmallRows
-                                 ? 3
-                                 : 1) void lp_kernel(const __grid_constant__ Params<T> params) {
-  using Arrays = BlockArrays<T, kMostRows, kInShared>;
+template <class T, bool kSmall, bool kInShared>
+__global__ __launch_bounds__(kSmall ? kSmallThreads : kMaxRows, kSmall ? 3 : 1)  //
+    void lp_kernel(const __grid_constant__ Params<T> params) {
+  using Arrays = BlockArrays<T, kSmall, kInShared>;
   Arena shared(&shared_memory()),
       global(params.workspace.memory + blockIdx.x * params.workspace.bytes);
   Arrays arrays(shared, kInShared ? shared : global, params.batch.programs.first);
@@ -51,14 +49,14 @@ __global__ __launch_bounds__(kMostRows == kSmallRows ? kSmallThreads : kMaxRows,
   }
 }
 
-template <int kMostRows, class T>
+template <bool kSmall, class T>
 Footprint footprint(const Batch<T>& batch) {
-  return footprint_of<BlockArrays<T, kMostRows, true>>(batch.programs.first);
+  return footprint_of<BlockArrays<T, kSmall, true>>(batch.programs.first);
 }
 
 template <class T>
 Workspace workspace_for(const Batch<T>& batch, int multiprocessors) {
-  return footprint<kMaxRows>(batch).workspace(batch.programs.count, multiprocessors);
+  return footprint<false>(batch).workspace(batch.programs.count, multiprocessors);
 }
 
 template <class T>
@@ -66,14 +64,13 @@ cudaError_t launch(const Batch<T>& batch, Workspace workspace, cudaStream_t stre
   // A thread for each column, and a warp for each tile of the normal matrix, as far as they go.
   const int strips = ceil_div(batch.programs.first.nc, 32);
   const int warps = greatest(strips * (strips + 1), ceil_div(batch.programs.first.nv, 32));
-  Grid grid{workspace.blocks, least(32 * warps, kMaxRows),
-            footprint<kMaxRows>(batch).shared_bytes()};
+  Grid grid{workspace.blocks, least(32 * warps, kMaxRows), footprint<false>(batch).shared_bytes()};
   const Params<T> params{batch, workspace};
-  if (workspace.bytes) return lplb::launch<lp_kernel<T, kMaxRows, false>>(grid, stream, params);
+  if (workspace.bytes) return lplb::launch<lp_kernel<T, false, false>>(grid, stream, params);
   if (batch.programs.first.nc > kSmallRows || grid.threads > kSmallThreads)
-    return lplb::launch<lp_kernel<T, kMaxRows, true>>(grid, stream, params);
-  grid.shared_bytes = footprint<kSmallRows>(batch).shared_bytes();
-  return lplb::launch<lp_kernel<T, kSmallRows, true>>(grid, stream, params);
+    return lplb::launch<lp_kernel<T, false, true>>(grid, stream, params);
+  grid.shared_bytes = footprint<true>(batch).shared_bytes();
+  return lplb::launch<lp_kernel<T, true, true>>(grid, stream, params);
 }
 
 }  // namespace lplb::lp

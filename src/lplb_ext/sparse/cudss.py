@@ -65,7 +65,9 @@ class _Memory:
         self._blocks: dict[int, Tensor] = {}
 
     def allocate(self, size: int, stream: int) -> int:
-        block = torch.empty(max(size, 1), dtype=torch.uint8, device=self._device)
+        if not size:  # cuDSS then needs a null pointer, or it fails when it frees it
+            return 0
+        block = torch.empty(size, dtype=torch.uint8, device=self._device)
         self._wait_if_foreign(stream)
         self._blocks[block.data_ptr()] = block
         return block.data_ptr()
