@@ -65,11 +65,13 @@ def csr_of(A: Tensor) -> Csr:
     _check_range(A._indices(), len(A))  # coalescing would move such an entry to another row
     A = A.coalesce()
     rows, columns = A.indices()
-    return Csr(
-        torch.searchsorted(rows.contiguous(), torch.arange(len(A) + 1, device=A.device)),
-        columns,
-        A.values(),
-    )
+    return Csr(offsets_of(rows, len(A)), columns, A.values())
+
+
+def offsets_of(sorted_rows: Tensor, n: int) -> Tensor:
+    """Where each of n rows begins among the entries, and where the last one ends."""
+    bounds = torch.arange(n + 1, device=sorted_rows.device)
+    return torch.searchsorted(sorted_rows.contiguous(), bounds)
 
 
 def check_kind_and_view(kind: str, view: str) -> None:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from lplb_ext._library import Context, library, op, register_gradient
 from lplb_ext.sparse.cache import borrowed_solver
-from lplb_ext.sparse.csr import Csr, check_kind_and_view, check_right_side, csr_of
+from lplb_ext.sparse.csr import Csr, check_kind_and_view, check_right_side, csr_of, offsets_of
 from lplb_ext.sparse.pattern import in_view
 
 
@@ -64,9 +64,7 @@ def _adjoint(given: Csr, kind: str) -> Csr:
     if kind == "symmetric":
         return given._replace(values=given.values.conj())
     columns, order = given.columns.long().sort(stable=True)
-    offsets = torch.searchsorted(
-        columns, torch.arange(given.offsets.shape[0], device=columns.device)
-    )
+    offsets = offsets_of(columns, given.offsets.shape[0] - 1)
     return Csr(offsets, given.rows()[order], given.values[order].conj())
 
 

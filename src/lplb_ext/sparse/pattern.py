@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lplb_ext.sparse.csr import Csr
+from lplb_ext.sparse.csr import Csr, offsets_of
 
 MAX_ENTRIES = 2**31 - 1
 
@@ -36,7 +36,7 @@ class Pattern:
             raise ValueError(f"A has {len(keys):,} entries, but the limit is {MAX_ENTRIES:,}")
         self._targets, self.diagonal = (torch.searchsorted(keys, k) for k in (stored, diagonal))
         self.rows, self.columns = (keys // n).int(), (keys % n).int()
-        self.offsets = torch.searchsorted(keys, torch.arange(n + 1, device=device) * n).int()
+        self.offsets = offsets_of(keys // n, n).int()
         if mirrored:
             self._mirror = torch.searchsorted(keys, keys % n * n + keys // n)
 
