@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from benchmarks.measure import Call, data_folder, device_us, print_table, scratch_bytes
-from lplb_ext import Balancer, rebalance_experts
+from lplb_ext import Balancer
 from tests.judge.loads import (
     SETUPS,
     TIMED_LAYER,
@@ -16,9 +16,9 @@ from tests.judge.loads import (
     Case,
     cases,
     greedy_placement,
+    on_our_placement,
     recorded_counts,
     ring,
-    run_pair,
 )
 
 # Recorded on an H100 80GB HBM3 with `device_us`: SGLang's route at 128 and at 4,096 tokens, as its
@@ -54,13 +54,6 @@ def timings(layers: list[Case]) -> list[str]:
     works = plan, partial(route, tokens=128), partial(route, tokens=4096)
     times = ([device_us(work(case)) for case in layers] for work in works)
     return [f"{np.mean(each):,.1f} ({max(each):,.1f})" for each in times]
-
-
-def on_our_placement(data: Path | None, ranks: int, spare: int) -> list[Case]:
-    history = torch.tensor(run_pair(data)[0])
-    phy2log = rebalance_experts(history, history.shape[1] + spare, None, 1, ranks)[0].numpy()
-    layers = zip(cases(data, ranks, spare), phy2log, strict=True)
-    return [case._replace(phy2log=placement) for case, placement in layers]
 
 
 def hard_cases(data: Path | None) -> Iterator[tuple[str, list[Case]]]:

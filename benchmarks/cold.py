@@ -5,11 +5,11 @@ from pathlib import Path
 import torch
 from torch.cuda import jiterator
 
-from benchmarks.balance import on_our_placement, route
+from benchmarks.balance import route
 from benchmarks.measure import Call, data_folder, device_us, print_table
 from benchmarks.solve_ipm import solver
 from tests.judge.barrier import build_lp
-from tests.judge.loads import SETUPS, cases
+from tests.judge.loads import SETUPS, cases, on_our_placement
 
 
 def reading(size: int) -> Call:

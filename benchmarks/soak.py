@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 import lplb_ext
-from benchmarks.balance import on_our_placement
 from benchmarks.measure import data_folder, print_table
 from tests.ipm.problems import tensors
 from tests.judge.barrier import build_lp
-from tests.judge.loads import Case, cases, deal
+from tests.judge.loads import Case, cases, deal, on_our_placement
 from tests.judge.programs import solvable
 
 UPDATES, REPLAYS_AN_UPDATE = 1000, 100

@@ -6,5 +6,6 @@ cudaError_t lplb::balance::launch(const CountArguments& arguments, cudaStream_t 
   constexpr int kPicksForOneBlock = 8 * kThreads;  // below this, a cluster costs more than it saves
   const int blocks = arguments.picks.size() <= kPicksForOneBlock ? 1 : kMaxClusterBlocks;
   return lplb::launch<count_kernel<kThreads>>(
-      {blocks, kThreads, arguments.experts * sizeof(uint32_t), true}, stream, arguments);
+      {blocks, kThreads, (arguments.setup.shape.experts + 1) * sizeof(uint32_t), true}, stream,
+      arguments);
 }

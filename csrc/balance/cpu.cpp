@@ -4,82 +4,120 @@
 
 #include <algorithm>
 #include <type_traits>
+#include <vector>
 
 #include "common/owned.h"
 #include "common/serial_team.h"
-#include "lplb/balance/router.h"
+#include "lplb/balance/assigner.h"
+#include "lplb/balance/list_graph.h"
+#include "lplb/balance/ties.h"
+#include "lplb/balance/totals.h"
 
 namespace lplb::balance {
 namespace {
 
 constexpr SerialTeam kTeam;
 
-Tables view_tables(const void* memory, Shape shape) {
-  Arena arena(const_cast<void*>(memory));
-  return Tables(arena, shape);
-}
+// The caller fills plan.totals, and run() the quotas.
+struct SerialPlanner {
+  SerialPlanner(Arena& arena, const Setup& setup)
+      : copies(arena, setup.shape),
+        plan(arena, setup),
+        builder(arena, copies),
+        rooms(arena, setup.shape),
+        queues(arena, setup.shape),
+        ties(arena, copies, plan) {}
 
-void plan(const Tables& tables, const PlanState& state) {
-  clear_loads(kTeam, tables.shape, state);
-  split_evenly(kTeam, tables, state, [](Slot) {});
-  Planner(kTeam, tables, state).run();
+  void index(const Setup& setup) const {
+    builder.clear(kTeam);
+    builder.build(kTeam, setup.phy2log);
+  }
+
+  void run() const {
+    plan.clear(kTeam, copies.shape);
+    plan.start(kTeam, copies);
+    ListGraph graph(kTeam, copies, plan, queues);
+    Planner(graph, copies, plan, rooms).run();
+    if (!plan.counts_picks()) ties.run(kTeam);
+  }
+
+  const Copies copies;
+  const Plan plan;
+  const CopiesBuilder builder;
+  const Rooms rooms;
+  const Queues queues;
+  const TieBreaker ties;
+};
+
+void assign_slots(const DispatchArguments& arguments, const Assigner& assigner) {
+  const int64_t valid = arguments.picks.valid_size();
+  arguments.picks.ids.visit([&](auto* ids) {
+    auto* const slots = static_cast<std::decay_t<decltype(*ids)>*>(arguments.slots);
+    for (int64_t at = 0; at < valid; ++at) {
+      const Expert expert = assigner.look_up(ids[at]);
+      slots[at] = expert.slot();
+      if (expert.split() < 0) continue;
+      Share& share = assigner.shares[expert.split()];
+      slots[at] = assigner.slot_of(expert.split(), share, share.first_ordinal++);
+    }
+    std::fill(slots + valid, slots + arguments.picks.size(), -1);
+  });
 }
 
 }  // namespace
 
 void run_on_cpu(const CountArguments& arguments) {
+  const Setup& setup = arguments.setup;
+  const int experts = setup.shape.experts;
   auto* const counts = reinterpret_cast<uint32_t*>(arguments.counts);
-  std::fill_n(counts, arguments.experts, 0);
+  std::fill_n(counts, experts + arguments.signs(), 0);
   const int64_t valid = arguments.picks.valid_size();
   arguments.picks.ids.visit([&](auto* ids) {
     for (int64_t at = 0; at < valid; ++at)
-      if (is_routed(ids[at], arguments.experts)) ++counts[ids[at]];
+      if (is_routed(ids[at], experts)) ++counts[ids[at]];
   });
+  for (int slot = 0; arguments.signs() && slot < setup.shape.slots; ++slot)
+    counts[experts] += setup.signature_of(slot, setup.phy2log[slot]);
 }
 
 void run_on_cpu(const PlanArguments& arguments) {
-  const Shape shape = arguments.shape;
-  const Tables tables = view_tables(arguments.tables, shape);
+  const Shape& shape = arguments.setup.shape;
+  // A bad placement must throw here: inside parallel_for, the message would be lost.
+  Owned<SerialPlanner>(arguments.setup).arrays.index(arguments.setup);
   torch::stable::parallel_for(0, arguments.batch, 1, [&](int64_t begin, int64_t end) {
-    const Owned<PlanState> owned(shape);
-    const PlanState& state = owned.arrays;
+    const Owned<SerialPlanner> owned(arguments.setup);
+    const SerialPlanner& planner = owned.arrays;
+    planner.index(arguments.setup);
     for (int64_t index = begin; index < end; ++index) {
       for (int expert = 0; expert < shape.experts; ++expert)
-        state.totals[expert] = as_count(arguments.counts[index * arguments.counts_stride + expert]);
-      plan(tables, state);
-      for (int slot = 0; slot < shape.slots; ++slot)
-        arguments.quotas[index * shape.slots + slot] = state.quota(tables.slots[slot]);
+        planner.plan.totals[expert] =
+            as_count(arguments.counts[index * arguments.counts_stride + expert]);
+      planner.run();
+      std::copy_n(planner.plan.quotas, shape.slots, arguments.quotas + index * shape.slots);
     }
   });
 }
 
 void run_on_cpu(const DispatchArguments& arguments) {
-  const Tables tables = view_tables(arguments.tables, arguments.shape);
-  const Owned<PlanState> owned_state(arguments.shape);
-  const Owned<Router> owned_router(arguments.shape);
-  const PlanState& state = owned_state.arrays;
-  const Router& router = owned_router.arrays;
+  const Shape& shape = arguments.setup.shape;
+  const Owned<SerialPlanner> owned_planner(arguments.setup);
+  const SerialPlanner& planner = owned_planner.arrays;
+  std::vector<uint32_t> earlier(shape.experts);
+  kTeam.each(arguments.by_rank.rows, [&](int row) { check_signature(arguments, row); });
+  for (int expert = 0; expert < shape.experts; ++expert)
+    add_counts(kTeam, arguments, expert, 0, 1, planner.plan.totals, earlier.data());
+  planner.index(arguments.setup);
+  planner.run();
 
-  for (int expert = 0; expert < arguments.shape.experts; ++expert)
-    router.add_counts(kTeam, arguments, state, expert, 0, 1);
-  plan(tables, state);
-  for (int edge = 0; edge < tables.header->edges; ++edge)
-    router.read_own_picks(arguments, tables, edge);
-  for (int split = 0; split < tables.header->splits; ++split)
-    router.routes[split] = router.find_route(tables, state, arguments.rank, split);
-
-  const int64_t valid = arguments.picks.valid_size();
-  arguments.picks.ids.visit([&](auto* ids) {
-    auto* const slots = static_cast<std::decay_t<decltype(*ids)>*>(arguments.slots);
-    for (int64_t at = 0; at < valid; ++at) {
-      const Expert expert = look_up(tables, ids[at]);
-      slots[at] = expert.slot;
-      if (expert.split < 0) continue;
-      Route& route = router.routes[expert.split];
-      slots[at] = router.slot_of(tables, expert.split, route, route.first_ordinal++);
-    }
-    std::fill(slots + valid, slots + arguments.picks.size(), -1);
-  });
+  const uint32_t* const on_lower_ranks = earlier.data();
+  const Owned<Assigner> owned(arguments, planner.copies, planner.plan.quotas, on_lower_ranks);
+  const Assigner& assigner = owned.arrays;
+  kTeam.each(planner.copies.sizes->edges, [&](int at) { assigner.read_holders_picks(at); });
+  kTeam.each(planner.copies.sizes->splits, [&](int split) { assigner.find_share(split, 0); });
+  assign_slots(arguments, assigner);
+  if (!arguments.traffic.sent) return;
+  kTeam.each(shape.per_rank.value(), [&](int place) { assigner.sum_arriving(place); });
+  kTeam.each(shape.slots, [&](int i) { assigner.write_sent(i), assigner.write_received(i); });
 }
 
 }  // namespace lplb::balance

@@ -12,14 +12,17 @@ constexpr int kRoundsForOneBlock = 3;  // of 32 picks a warp; up to this, a clus
 }  // namespace
 
 cudaError_t launch(const DispatchArguments& arguments, cudaStream_t stream) {
-  DispatchParams params{arguments, kThreads / 32 - 1};
-  while (bytes_of<BlockDispatcher>(params) > kMaxSharedBytes) --params.routing_warps;
-  const int64_t rounds = ceil_div(arguments.picks.size(), 32 * params.routing_warps);
+  LaidOut<DispatchParams> params{{arguments, kThreads / 32 - 1}};
+  int& routing_warps = params.arguments.routing_warps;
+  size_t bytes;
+  while ((bytes = params.lay_out<BlockDispatcher<kThreads>>()) > kMaxSharedBytes &&
+         routing_warps > 1)
+    --routing_warps;
+  const int64_t rounds = ceil_div(arguments.picks.size(), 32 * routing_warps);
   const int blocks =
       rounds <= kRoundsForOneBlock ? 1 : std::min<int64_t>(rounds, kMaxClusterBlocks);
-  params.stretch = 32 * ceil_div(rounds, blocks);
-  return lplb::launch<dispatch_kernel<kThreads>>(
-      {blocks, kThreads, bytes_of<BlockDispatcher>(params), true}, stream, params);
+  params.arguments.stretch = 32 * ceil_div(rounds, blocks);
+  return lplb::launch<dispatch_kernel<kThreads>>({blocks, kThreads, bytes, true}, stream, params);
 }
 
 }  // namespace lplb::balance

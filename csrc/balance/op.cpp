@@ -4,8 +4,9 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
+#include <cstring>
 #include <optional>
-#include <vector>
+#include <tuple>
 
 #include "balance/cpu.h"
 #include "common/batch.h"
@@ -36,30 +37,45 @@ Tensor packed(const Tensor& tensor) {
   return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
 }
 
-Shape checked_shape(const Checks& checks, int64_t ranks, int64_t slots, int64_t experts) {
-  checks.in_range("num_ranks", ranks, 1, kMaxRanks);
-  checks.in_range("num_experts", experts, 1, kMaxExperts);
-  checks.in_range("the number of slots", slots, std::max(ranks, experts), kMaxSlots);
-  if (slots % ranks)
-    checks.fail("there are ", slots, " slots, but needs a multiple of num_ranks, ", ranks);
-  return {int(ranks), int(slots), int(experts)};
+// The ops take these as one list, in this order.
+struct Options {
+  int64_t ranks, experts, tile, shared_experts;
+};
+
+Options checked_options(const Checks& checks, Sizes given) {
+  constexpr int kCount = sizeof(Options) / sizeof(int64_t);
+  checks.in_range("the number of options", given.size(), kCount, kCount);
+  Options options;
+  std::memcpy(&options, given.data(), sizeof options);
+  checks.in_range("num_ranks", options.ranks, 1, kMaxRanks);
+  checks.in_range("num_experts", options.experts, 1, kMaxExperts);
+  checks.in_range("tile", options.tile, 1, kMaxCount);
+  return options;
 }
 
-int64_t table_size(Shape shape) {
-  Arena arena;
-  return Tables(arena, shape).bytes / sizeof(int32_t);
-}
+// Keeps a contiguous copy of a strided placement alive.
+struct CheckedSetup {
+  CheckedSetup(const Checks& checks, const Tensor& phy2log, Sizes given, Argument input)
+      : options(checked_options(checks, given)),
+        placement(packed(phy2log)),
+        setup{checked_shape(checks), read<int64_t>(placement), Divisor(options.tile)} {
+    checks.same_device(input, {"the balancer", phy2log});
+  }
 
-const void* checked_tables(const Checks& checks, const Tensor& tables, Shape shape,
-                           Argument input) {
-  checks.same_device(input, {"the balancer", tables});
-  checks.dtype({"tables", tables}, {ScalarType::Int});
-  checks.shape({"tables", tables}, {table_size(shape)});
-  const void* const data = tables.const_data_ptr();
-  if (!tables.is_contiguous() || reinterpret_cast<uintptr_t>(data) % Arena::kAlignment)
-    checks.fail("tables is a view, but needs to be the tensor that the balancer made");
-  return data;
-}
+  const Options options;
+  const Tensor placement;
+  const Setup setup;
+
+ private:
+  Shape checked_shape(const Checks& checks) const {
+    const int64_t slots = placement.numel(), ranks = options.ranks;
+    checks.dtype({"phy2log", placement}, {ScalarType::Long});
+    checks.in_range("the number of slots", slots, std::max(ranks, options.experts), kMaxSlots);
+    if (slots % ranks)
+      checks.fail("there are ", slots, " slots, but needs a multiple of num_ranks, ", ranks);
+    return {int(ranks), int(slots), int(options.experts)};
+  }
+};
 
 // Keeps a contiguous copy of strided ids alive.
 struct CheckedPicks {
@@ -86,95 +102,104 @@ struct CheckedPicks {
   Picks picks;
 };
 
-Tensor placement_tables(Tensor phy2log, int64_t ranks, int64_t experts) {
-  constexpr Checks kChecks("Balancer");
-  kChecks.dtype({"phy2log", phy2log}, {ScalarType::Long});
-  const Shape shape = checked_shape(kChecks, ranks, phy2log.numel(), experts);
-  phy2log = packed(phy2log);
-  // Balancer has refused these with better messages. This guards the memory of any other caller.
-  std::vector<bool> held(experts);
-  for (int slot = 0; slot < shape.slots; ++slot) {
-    const int64_t expert = read<int64_t>(phy2log)[slot];
-    kChecks.in_range("an entry of phy2log", expert, -1, experts - 1);
-    if (expert >= 0) held[expert] = true;
-  }
-  if (std::count(held.begin(), held.end(), false)) kChecks.fail("an expert has no slot");
-
-  Tensor tables = allocate(phy2log, {table_size(shape)}, ScalarType::Int);
-  std::fill_n(write<int32_t>(tables), tables.numel(), 0);
-  Arena arena(tables.mutable_data_ptr());
-  build_tables(read<int64_t>(phy2log), Tables(arena, shape));
-  return tables;
-}
-
-Tensor count_picks(Tensor topk_ids, int64_t experts, std::optional<Tensor> num_valid,
-                   std::optional<int64_t> max_valid) {
+Tensor count_picks(Tensor topk_ids, std::optional<Tensor> phy2log, Sizes options,
+                   std::optional<Tensor> num_valid, std::optional<int64_t> max_valid) {
   constexpr Checks kChecks("Balancer.count");
-  kChecks.in_range("num_experts", experts, 1, kMaxExperts);
-  const CheckedPicks checked(kChecks, topk_ids, num_valid, max_valid);
-  Tensor counts = allocate(topk_ids, {experts}, ScalarType::Int);
-  run(kChecks, CountArguments{checked.picks, int(experts), write<int32_t>(counts)}, counts);
+  const int experts = checked_options(kChecks, options).experts;
+  std::optional<CheckedSetup> signer;
+  if (phy2log) signer.emplace(kChecks, *phy2log, options, Argument{"topk_ids", topk_ids});
+  const CheckedPicks ids(kChecks, topk_ids, num_valid, max_valid);
+  Tensor counts = allocate(topk_ids, {experts + signer.has_value()}, ScalarType::Int);
+  const Setup setup = signer ? signer->setup : Setup{{1, experts, experts}, nullptr, Divisor(1)};
+  run(kChecks, CountArguments{setup, ids.picks, write<int32_t>(counts)}, counts);
   return counts;
 }
 
-Tensor plan_quotas(Tensor counts, Tensor tables, int64_t ranks, int64_t slots, int64_t experts) {
+Tensor plan_quotas(Tensor counts, Tensor phy2log, Sizes options) {
   constexpr Checks kChecks("Balancer.plan");
-  const Shape shape = checked_shape(kChecks, ranks, slots, experts);
   const Operand operand{{"counts", counts}, 1};
-  const void* const table_data = checked_tables(kChecks, tables, shape, operand.argument);
+  const CheckedSetup checked(kChecks, phy2log, options, operand.argument);
+  const Shape& shape = checked.setup.shape;
   check_integers(kChecks, operand.argument);
-  kChecks.last_size(operand.argument, experts, "one count for each expert");
+  kChecks.last_size(operand.argument, shape.experts, "one count for each expert");
   const BatchShape batch(kChecks, {operand});
-  Tensor quotas = allocate(counts, batch.followed_by({slots}), ScalarType::Int);
+  Tensor quotas = allocate(counts, batch.followed_by({shape.slots}), ScalarType::Int);
   if (batch.count() == 0) return quotas;
   const FlatOperand flat = batch.flatten(operand);
   run(kChecks,
-      PlanArguments{shape, table_data, integers(flat.tensor), batch.count(), flat.stride,
+      PlanArguments{checked.setup, integers(flat.tensor), batch.count(), flat.stride,
                     write<int32_t>(quotas)},
       quotas);
   return quotas;
 }
 
-// With `alone`, the counts are this rank's, and the other ranks have no picks.
-Tensor dispatch_picks(Tensor topk_ids, Tensor counts, Tensor tables, int64_t ranks, int64_t slots,
-                      int64_t experts, int64_t rank, bool alone, std::optional<Tensor> num_valid,
-                      std::optional<int64_t> max_valid) {
-  constexpr Checks kChecks("Balancer.dispatch");
-  const Shape shape = checked_shape(kChecks, ranks, slots, experts);
-  const void* const table_data = checked_tables(kChecks, tables, shape, {"topk_ids", topk_ids});
-  const Argument by_rank{"counts_by_rank", counts};
-  kChecks.same_device(by_rank, {"topk_ids", topk_ids});
-  check_integers(kChecks, by_rank);
-  if (alone)
-    kChecks.shape(by_rank, {experts});
-  else
-    kChecks.shape(by_rank, {ranks, experts});
-  kChecks.in_range("rank", rank, 0, ranks - 1);
-  const CheckedPicks checked(kChecks, topk_ids, num_valid, max_valid);
+// What `counts` holds. src/lplb_ext/balance/ops.py has the same numbers.
+enum Source { kOwn, kAllRanks, kSigned };
 
-  Tensor result = allocate(topk_ids, topk_ids.sizes(), topk_ids.scalar_type());
-  if (result.numel() == 0) return result;
-  const Tensor rows = packed(counts);
-  const CountsByRank counts_by_rank{integers(rows), alone ? int(rank) : 0, alone ? 1 : shape.ranks};
-  run(kChecks,
-      DispatchArguments{shape, table_data, checked.picks, counts_by_rank, int(rank),
-                        result.mutable_data_ptr()},
-      result);
-  return result;
+CountsByRank checked_counts(const Checks& checks, const Tensor& counts, int64_t source,
+                            const Shape& shape, int rank) {
+  const Argument by_rank{"counts_by_rank", counts};
+  check_integers(checks, by_rank);
+  if (source == kOwn) {
+    checks.shape(by_rank, {shape.experts});
+    return {integers(counts), rank, 1, shape.experts};
+  }
+  // Signed rows come from the members of a group, who may be fewer than the ranks.
+  const int stride = shape.experts + (source == kSigned);
+  const int rows =
+      source == kSigned ? std::min<int64_t>(counts.numel() / stride, shape.ranks) : shape.ranks;
+  checks.shape(by_rank, {rows, stride});
+  return {integers(counts), 0, rows, stride};
+}
+
+// The slots, and with kTraffic also what is sent, what is received, and the placement.
+template <bool kTraffic>
+auto dispatch_picks(Tensor topk_ids, std::optional<Tensor> counts, int64_t source, Tensor phy2log,
+                    Sizes options, int64_t rank, std::optional<Tensor> num_valid,
+                    std::optional<int64_t> max_valid) {
+  constexpr Checks kChecks("Balancer.dispatch");
+  const CheckedSetup checked(kChecks, phy2log, options, {"topk_ids", topk_ids});
+  const Shape& shape = checked.setup.shape;
+  kChecks.in_range("rank", rank, 0, shape.ranks - 1);
+  CountsByRank by_rank{{}, 0, 0, shape.experts};
+  if (counts) {
+    kChecks.same_device({"counts_by_rank", *counts}, {"topk_ids", topk_ids});
+    counts = packed(*counts);
+    by_rank = checked_counts(kChecks, *counts, source, shape, rank);
+  }
+  const CheckedPicks ids(kChecks, topk_ids, num_valid, max_valid);
+
+  Tensor slots = allocate(topk_ids, topk_ids.sizes(), topk_ids.scalar_type());
+  DispatchArguments arguments{checked.setup,
+                              ids.picks,
+                              by_rank,
+                              int(rank),
+                              checked.options.shared_experts ? shape.experts : 0,
+                              slots.mutable_data_ptr()};
+  if constexpr (kTraffic) {
+    const auto integers_of = [&](Sizes sizes) { return allocate(slots, sizes, ScalarType::Int); };
+    Tensor sent = integers_of({shape.slots}), placed = integers_of({shape.slots});
+    Tensor received = integers_of({shape.ranks, shape.per_rank.value()});
+    arguments.traffic = {write<int32_t>(sent), write<int32_t>(received), write<int32_t>(placed)};
+    run(kChecks, arguments, slots);
+    return std::tuple(slots, sent, received, placed);
+  } else {
+    // A rank with no picks must still learn that the signatures differ.
+    if (slots.numel() || source == kSigned) run(kChecks, arguments, slots);
+    return slots;
+  }
 }
 
 void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("_count_picks", TORCH_BOX(&count_picks));
   library.impl("_plan_quotas", TORCH_BOX(&plan_quotas));
-  library.impl("_dispatch_picks", TORCH_BOX(&dispatch_picks));
+  library.impl("_dispatch_picks", TORCH_BOX(&dispatch_picks<false>));
+  library.impl("_route_picks", TORCH_BOX(&dispatch_picks<true>));
 }
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(lplb, CPU, library) {
-  implement(library);
-  library.impl("_placement_tables", TORCH_BOX(&placement_tables));
-}
+STABLE_TORCH_LIBRARY_IMPL(lplb, CPU, library) { implement(library); }
 STABLE_TORCH_LIBRARY_IMPL(lplb, CUDA, library) { implement(library); }
 
 }  // namespace lplb::balance

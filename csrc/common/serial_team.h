@@ -1,7 +1,10 @@
 // The Team of one CPU thread. See include/lplb/common/block_team.cuh.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <type_traits>
+#include <utility>
 
 namespace lplb {
 
@@ -18,11 +21,18 @@ struct SerialTeam {
   template <class... T>
   void maxima(T&...) const {}
 
-  static void add(uint32_t& target, uint32_t value) { target += value; }
-  static bool lower(int& target, int value) {
-    if (target <= value) return false;
-    target = value;
-    return true;
+  template <class T>
+  static T add(T& target, std::type_identity_t<T> value) {
+    return std::exchange(target, target + value);
+  }
+  static uint32_t lower(uint32_t& target, uint32_t value) {
+    return std::exchange(target, std::min(target, value));
+  }
+  static uint32_t raise(uint32_t& target, uint32_t value) {
+    return std::exchange(target, std::max(target, value));
+  }
+  static uint32_t set_bits(uint32_t& target, uint32_t bits) {
+    return std::exchange(target, target | bits);
   }
 };
 

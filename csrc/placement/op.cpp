@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "common/tensors.h"
-#include "lplb/balance/tables.h"
+#include "lplb/balance/inputs.h"
 #include "placement/methods.h"
 #include "placement/packing.h"
 

@@ -4,7 +4,7 @@ Importing the package registers its ops under `torch.ops.lplb`.
 """
 
 from lplb_ext import sglang, sparse
-from lplb_ext.balance.balancer import Balancer
+from lplb_ext.balance.balancer import Balancer, Route
 from lplb_ext.dense.solve import solve_spd, solve_spd_ex, solve_triangular
 from lplb_ext.ipm.balancing_lp import BalancingLP, balancing_lp
 from lplb_ext.ipm.reference import solve_ipm_torch_reference
@@ -16,6 +16,7 @@ __all__ = [
     "Balancer",
     "BalancingLP",
     "LPSolution",
+    "Route",
     "balancing_lp",
     "rebalance_experts",
     "sglang",

@@ -4,13 +4,14 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from lplb_ext import Balancer
+from lplb_ext import Balancer, Route
+from lplb_ext.balance.ops import ALL_RANKS
 from tests.judge.flow import can_meet
 from tests.judge.loads import Case, deal, draw
 
 
-def balancer_for(case, device):
-    return Balancer(case.phy2log, case.ranks, num_experts=len(case.counts)).to(device)
+def balancer_for(case, device, **options):
+    return Balancer(case.phy2log, case.ranks, num_experts=len(case.counts), **options).to(device)
 
 
 def picks_by_expert(case, quotas):
@@ -20,28 +21,46 @@ def picks_by_expert(case, quotas):
     return np.bincount(case.phy2log[used], quotas[used], len(case.counts))
 
 
-def assert_optimal(case, quotas):
+def assert_optimal(case, quotas, tile=1):
     """The quotas prove that their peak can be met; a maximum flow, that no lower one can."""
     np.testing.assert_array_equal(picks_by_expert(case, quotas), case.counts)
-    peak = quotas.reshape(case.ranks, -1).sum(axis=1).max()
-    assert peak == 0 or not can_meet(case, peak - 1)
+    tiles, in_tiles = -(-quotas // tile), case._replace(counts=-(-case.counts // tile))
+    np.testing.assert_array_equal(picks_by_expert(case, tiles), in_tiles.counts)
+    peak = tiles.reshape(case.ranks, -1).sum(axis=1).max()
+    assert peak == 0 or not can_meet(in_tiles, peak - 1)
 
 
-def assert_plans_optimally(case, device):
+def assert_plans_optimally(case, device, tile=1):
     counts = torch.tensor(case.counts, dtype=torch.int32)
-    quotas = balancer_for(case, device).plan(counts.to(device)).cpu()
+    quotas = balancer_for(case, device, tile=tile).plan(counts.to(device)).cpu()
     assert quotas.dtype == torch.int32
-    assert_optimal(case, quotas.numpy())
+    assert_optimal(case, quotas.numpy(), tile)
     if device != "cpu":
-        assert torch.equal(quotas, balancer_for(case, "cpu").plan(counts))
+        assert torch.equal(quotas, balancer_for(case, "cpu", tile=tile).plan(counts))
     return quotas.numpy()
 
 
-def assert_routes_exactly(case, device, ids_by_rank=None, dtype=torch.int32):
+def route_as(rank, balancer, ids, counts_by_rank):
+    """What `route` gives in one process of a group."""
+    arguments = ids, counts_by_rank, ALL_RANKS, *balancer._setup(), rank, None, None
+    return Route(*torch.ops.lplb._route_picks(*arguments))
+
+
+def assert_traffic_is_right(balancer, ids_by_rank, counts, slots_by_rank, phy2log):
+    traffic = np.stack([np.bincount(s.ravel(), minlength=len(phy2log)) for s in slots_by_rank])
+    ranks = len(ids_by_rank)
+    for rank in {0, 1 % ranks, ranks // 2, ranks - 1}:
+        route = route_as(rank, balancer, ids_by_rank[rank], counts)
+        expected = slots_by_rank[rank], traffic[rank], np.hsplit(traffic, ranks)[rank], phy2log
+        for found, right in zip(route, expected, strict=True):
+            np.testing.assert_array_equal(found.cpu(), right)
+
+
+def assert_routes_exactly(case, device, ids_by_rank=None, dtype=torch.int32, tile=1):
     """Every rank counts and dispatches on its own."""
     ids_by_rank = deal(case, seed=0) if ids_by_rank is None else ids_by_rank
-    quotas = assert_plans_optimally(case, device)
-    balancer = balancer_for(case, device)
+    quotas = assert_plans_optimally(case, device, tile)
+    balancer = balancer_for(case, device, tile=tile)
     sizes = [len(ids) for ids in ids_by_rank]
     on_device = torch.tensor(np.concatenate(ids_by_rank), dtype=dtype, device=device).split(sizes)
     counts = torch.stack([balancer.count(ids) for ids in on_device])
@@ -60,6 +79,8 @@ def assert_routes_exactly(case, device, ids_by_rank=None, dtype=torch.int32):
     kept = slots.ravel()[case.rank_of_slot[slots.ravel()] == sender]
     could_keep = np.minimum(quotas, expected[case.rank_of_slot, case.phy2log])
     np.testing.assert_array_equal(np.bincount(kept, minlength=len(quotas)), could_keep)
+    slots_by_rank = np.split(slots, np.cumsum(sizes)[:-1])
+    assert_traffic_is_right(balancer, on_device, counts, slots_by_rank, case.phy2log)
     return slots
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from lplb_ext import Balancer
+from lplb_ext.balance.ops import ALL_RANKS, OWN
 
 OLD, NEW = [0, 1, 2, 3, 0, 0], [0, 1, 2, 3, 0, 1]
 
@@ -25,14 +26,16 @@ def assert_uses(placement, slots):
 def test_opcheck(device):
     ids, valid = ids_on(device), torch.tensor([4], device=device)
     counts = torch.ones(2, 4, dtype=torch.int32, device=device)
-    tables = Balancer(NEW, 2).to(device)._tables, 2, 6, 4
+    phy2log, options = setup = Balancer(NEW, 2, tile=2).to(device)._setup()
     ops = torch.ops.lplb
     for op, arguments in [
-        (ops._count_picks, (ids, 4)),
-        (ops._count_picks, (ids.T, 4, valid)),
-        (ops._plan_quotas, (counts, *tables)),
-        (ops._dispatch_picks, (ids.T, counts, *tables, 1, False, valid)),
-        (ops._dispatch_picks, (ids.long(), counts[0], *tables, 0, True, None, 3)),
+        (ops._count_picks, (ids, None, options, None, None)),
+        (ops._count_picks, (ids.T, phy2log, options, valid, None)),
+        (ops._plan_quotas, (counts, *setup)),
+        (ops._dispatch_picks, (ids.T, counts, ALL_RANKS, *setup, 1, valid, None)),
+        (ops._dispatch_picks, (ids.long(), counts[0], OWN, *setup, 0, None, 3)),
+        (ops._dispatch_picks, (ids, None, OWN, *setup, 0, None, None)),
+        (ops._route_picks, (ids.T, counts, ALL_RANKS, *setup, 1, valid, None)),
     ]:
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
 
@@ -50,6 +53,19 @@ def test_one_compiled_graph_serves_every_batch_and_placement(device, as_tensor):
             )
             assert_uses(placement, slots[:valid])
             assert (slots[valid:] == -1).all()
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_route_and_lookup_compile(device):
+    balancer = Balancer(NEW, 2, tile=2).to(device)
+
+    def both(ids):
+        return *balancer.route(ids), balancer.lookup(ids)
+
+    compiled = torch.compile(both, fullgraph=True, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for ids in ids_on(device, 7), ids_on(device, 3000):
+            torch.testing.assert_close(compiled(ids), both(ids))
 
 
 @pytest.mark.usefixtures("fresh_compiler")
@@ -156,12 +172,20 @@ def test_made_in_inference_mode_and_updated_outside(device):
         ({"num_experts": 5}, "expert 4 has no slot"),
         ({"num_ranks": 4}, "phy2log has 6 slots, but needs a multiple of num_ranks, 4"),
         ({"rank": 2}, "rank is 2, but needs to be from 0 to 1"),
+        ({"tile": 0}, "tile is 0, but needs to be from 1 to 2147483647"),
+        ({"tile": -128}, "tile is -128, but needs to be from 1 to"),
         ({"num_experts": 2049}, "the number of experts is 2049, but needs to be from 1 to 2048"),
     ],
 )
 def test_bad_arguments(arguments, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         Balancer(**{"phy2log": OLD, "num_ranks": 2, **arguments})
+
+
+@pytest.mark.parametrize("tile", [128.0, "128", None, True])
+def test_a_tile_that_is_no_int(tile):
+    with pytest.raises(TypeError, match=f"tile is {tile!r}, but needs to be an int"):
+        Balancer(OLD, 2, tile=tile)
 
 
 @pytest.mark.parametrize(

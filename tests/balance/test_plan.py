@@ -15,7 +15,7 @@ from tests.balance.checks import (
     random_cases,
 )
 from tests.judge.flow import best_integer_peak
-from tests.judge.loads import SETUPS, Case, cases, greedy_placement, recorded_counts, ring
+from tests.judge.loads import SETUPS, Case, cases, chain, greedy_placement, recorded_counts, ring
 
 # One for each planner on the GPU: a warp with one word, a warp with two, and the block.
 each_planner = pytest.mark.parametrize("ranks", [8, 48, 100])
@@ -44,6 +44,13 @@ def test_random_placements(device, case):
 def test_rings(device, ranks):
     for seed in range(3):
         assert_plans_optimally(ring(ranks, seed), device)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("ranks", [32, 64, 512])
+@pytest.mark.parametrize("slope", [-900, 10, 900, 50_000])
+def test_chains(device, ranks, slope):
+    assert_plans_optimally(chain(ranks, slope), device)
 
 
 @pytest.mark.parametrize("ranks", [7, 32, 64, 65, 320, 512])

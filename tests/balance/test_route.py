@@ -4,9 +4,16 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given
+from hypothesis import strategies as st
 
 from lplb_ext import Balancer
-from tests.balance.checks import assert_routes_exactly, balancer_for, random_case, random_cases
+from tests.balance.checks import (
+    assert_optimal,
+    assert_routes_exactly,
+    balancer_for,
+    random_case,
+    random_cases,
+)
 from tests.judge.loads import SETUPS, Case, cases, deal, greedy_placement, ring
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
@@ -86,13 +93,17 @@ def test_the_gpu_gives_the_cpus_slots(cuda):
 
 
 @each_dtype
-def test_ids_that_name_no_routed_expert(device, dtype):
-    balancer = balancer_for(cases(None, 16, 32)[0], device)
+@pytest.mark.parametrize("shared_experts", [True, False])
+def test_ids_that_name_no_routed_expert(device, dtype, shared_experts):
+    balancer = balancer_for(cases(None, 16, 32)[0], device, shared_experts=shared_experts)
     limits = torch.iinfo(dtype)
     ids = [-1, -7, limits.min, 256, 257, 511, 512, limits.max, limits.max // 2 + 4, limits.min + 3]
     ids = torch.tensor(ids, dtype=dtype, device=device)
     assert not balancer.count(ids).any()
-    assert balancer(ids).tolist() == [-1, -1, -1, 288, 289, 543, -1, -1, -1, -1]
+    shared = [288, 289, 543] if shared_experts else [-1] * 3
+    for call in balancer, balancer.lookup:
+        assert call(ids).tolist() == [-1, -1, -1, *shared, -1, -1, -1, -1]
+    assert not balancer.route(ids).sent.any()
 
 
 @pytest.mark.sanitize
@@ -106,6 +117,8 @@ def test_padding(device, kind, rows, valid):
     slots = balancer(ids, num_valid)
     assert torch.equal(slots[:valid], balancer(ids[:valid]))
     assert (slots[valid:] == -1).all()
+    assert torch.equal(balancer.route(ids, num_valid).sent, balancer.route(ids[:valid]).sent)
+    assert torch.equal(balancer.lookup(ids, num_valid) < 0, slots < 0)
 
 
 def test_a_negative_num_valid_on_the_device_is_read_as_zero(device):
@@ -137,8 +150,23 @@ def test_without_a_group_the_other_ranks_have_no_picks(device, rank):
     case = random_case(4, 5, 12, 1000, seed=0)
     ids_by_rank = deal(case, 0, 1000 * (np.arange(4) == rank))
     balancer = Balancer(case.phy2log, 4, rank=rank).to(device)
-    slots = balancer(torch.tensor(ids_by_rank[rank], device=device))
+    ids = torch.tensor(ids_by_rank[rank], device=device)
+    slots, route = balancer(ids), balancer.route(ids)
     np.testing.assert_array_equal(slots.cpu(), assert_routes_exactly(case, device, ids_by_rank))
+    assert torch.equal(route.slots, slots)
+    assert route.sent.tolist() == slots.bincount(minlength=20).tolist()
+    assert torch.equal(route.received[rank], route.sent.view(4, 5)[rank])
+    assert route.received.sum() == route.received[rank].sum()
+
+
+@given(random_cases(), st.sampled_from([1, 128]))
+def test_lookup_gives_each_expert_one_slot_on_all_ranks(device, case, tile):
+    experts = torch.arange(len(case.counts), device=device)
+    first, last = (balancer_for(case, device, rank=r, tile=tile) for r in (0, case.ranks - 1))
+    slots = first.lookup(experts)
+    assert torch.equal(last.lookup(experts.repeat(3)), slots.repeat(3))
+    in_use = np.bincount(slots.cpu(), minlength=len(case.phy2log))
+    assert_optimal(case._replace(counts=np.ones_like(case.counts)), in_use)
 
 
 @pytest.mark.sanitize

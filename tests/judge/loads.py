@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from lplb_ext import rebalance_experts
+
 HISTORY = "prefill_in4096"  # the run that the stored placements were made from
 CURRENT = "decode_in2000out100"  # the run that they then meet
 SETUPS = [(8, 16), (16, 16), (16, 32), (32, 32), (32, 64), (64, 64), (144, 32)]  # ranks, spare
@@ -64,6 +66,14 @@ def ring(ranks, seed, tokens_per_rank=512):
     return Case(phy2log, ranks, draw(weights, ranks * tokens_per_rank * TOP_K, seed))
 
 
+def chain(ranks, slope):
+    """An open ring whose load rises along it, so that picks must travel its whole length."""
+    own = ranks + np.arange(ranks)
+    phy2log = np.stack([np.arange(ranks), np.append(np.arange(1, ranks), -1), own], axis=1).ravel()
+    counts = np.append(np.full(ranks, 100_000), 1000 + np.linspace(0, slope, ranks).astype(int))
+    return Case(phy2log, ranks, counts)
+
+
 def deal(case: Case, seed, picks_per_rank=None):
     """The case's picks in random order, as each rank's ids; by default equally many."""
     ids = np.random.default_rng(seed).permutation(
@@ -98,6 +108,21 @@ def cases(data: Path | None, ranks, spare, tokens_per_rank=512):
     return [
         Case(placement, ranks, draw(weights, picks, seed=layer))
         for layer, (placement, weights) in enumerate(zip(*_layers(data, ranks, spare), strict=True))
+    ]
+
+
+@cache
+def _our_placement(data, ranks, spare):
+    history = torch.tensor(run_pair(data)[0])
+    return rebalance_experts(history, EXPERTS + spare, None, 1, ranks)[0].numpy()
+
+
+def on_our_placement(data: Path | None, ranks, spare, tokens_per_rank=512):
+    """The batches of `cases`, on what `rebalance_experts` makes of the same history."""
+    picks, loads = ranks * tokens_per_rank * TOP_K, run_pair(data)[1]
+    return [
+        Case(placement, ranks, draw(loads[layer], picks, seed=layer))
+        for layer, placement in enumerate(_our_placement(data, ranks, spare))
     ]
 
 

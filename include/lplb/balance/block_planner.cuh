@@ -1,61 +1,79 @@
-// The steps of planning on one block, in shared memory.
+// The pieces of a plan on one block, in shared memory.
+//
+// The block builds the index and the first guess. One warp runs the planner if the placement is
+// narrow, and else the block does. Then the block breaks the ties. The builder, either graph and
+// the tie breaker are never at work together, and so share their memory.
 #pragma once
 
-#include <cuda_pipeline_primitives.h>
-
-#include "lplb/balance/warp_planner.cuh"
-#include "lplb/common/block_team.cuh"
+#include "lplb/balance/list_graph.h"
+#include "lplb/balance/ties.h"
+#include "lplb/balance/warp_graph.cuh"
 
 namespace lplb::balance {
 
-// Every thread calls each function, in the order in which they stand here.
+// Every thread calls each function. The caller clears, and after a barrier lets `builder` build and
+// fills plan.totals. After another barrier it runs.
 struct BlockPlanner {
-  LPLB_HOST_DEVICE BlockPlanner(Arena& shared, Shape shape)
-      : sets(shared.take<WarpPlanState>(1)),
-        team(shared),
-        tables(shared, shape),
-        state(shared, shape) {}
-
-  // Starts to copy the tables. Meanwhile the caller fills state.totals.
-  __device__ __forceinline__ void begin(const void* global_tables) const {
-    team.each(tables.bytes / 16, [&](int i) {
-      __pipeline_memcpy_async(reinterpret_cast<int4*>(tables.header) + i,
-                              static_cast<const int4*>(global_tables) + i, 16);
-    });
-    __pipeline_commit();
-    clear_loads(team, tables.shape, state);
-    if (threadIdx.x < kNarrow) sets->carried[threadIdx.x][0] = sets->carried[threadIdx.x][1] = 0;
+  // Arrays that are taken after these may be used from the start of run() on.
+  LPLB_HOST_DEVICE BlockPlanner(Arena& shared, const Setup& setup)
+      : team(shared, 2),
+        copies(shared, setup.shape),
+        plan(shared, setup),
+        sets_(shared.take<Incidence::Sets>(1)),
+        builder(shared.lend([&] { return CopiesBuilder(shared, copies); })),
+        rooms_(shared, setup.shape),
+        tables_(shared.share([&] { return shared.take<Incidence::Tables>(1); })),
+        queues_(shared.share([&] { return Queues(shared, setup.shape); })),
+        ties_(shared.share([&] { return TieBreaker(shared, copies, plan); })) {
+    shared.end_sharing();
   }
 
-  // Has a barrier before and after its work.
-  __device__ __forceinline__ void split() const {
-    __pipeline_wait_prior(0);
-    __syncthreads();
-    const bool narrow = tables.header->narrow;
-    split_evenly(team, tables, state, [&](Slot slot) {
-      if (narrow) sets->carry(slot.node, slot.cell / kNarrowStride);
-    });
-    __syncthreads();
+  __device__ __forceinline__ void clear() const {
+    builder.clear(team);
+    plan.clear(team, copies.shape);
+    incidence().clear(team);
   }
 
   // The other warps run `meanwhile` while the first plans. Ends with a barrier.
   template <class Meanwhile>
-  __device__ __forceinline__ void plan(Meanwhile meanwhile) const {
-    const Header header = *tables.header;
+  __device__ __forceinline__ void run(Meanwhile meanwhile) const {
+    const Copies::Sizes sizes = *copies.sizes;
+    incidence().fill(copies);
+    plan.start(team, copies);
+    __syncthreads();
     if (warp_id() != 0)
       meanwhile();
-    else if (header.linked <= 32 && header.splits <= 32)
-      WarpPlanner<1>(tables, state, *sets).run();
-    else if (header.narrow)
-      WarpPlanner<2>(tables, state, *sets).run();
+    else if (Incidence::fits(sizes, 32))
+      improve(WarpGraph<1>(copies, plan, incidence()));
+    else if (Incidence::fits(sizes))
+      improve(WarpGraph<2>(copies, plan, incidence()));
+    if (!Incidence::fits(sizes)) improve(ListGraph(team, copies, plan, queues_));
     __syncthreads();
-    if (!header.narrow) Planner<BlockTeam>(team, tables, state).run();
+    if (!plan.counts_picks()) ties_.run(team);
   }
 
-  WarpPlanState* sets;
-  BlockTeam team;
-  Tables tables;
-  PlanState state;
+  const BlockTeam team;
+  const Copies copies;
+  const Plan plan;
+
+ private:
+  Incidence::Sets* const sets_;
+
+ public:
+  const CopiesBuilder builder;
+
+ private:
+  __device__ __forceinline__ Incidence incidence() const { return {sets_, tables_}; }
+
+  template <class Graph>
+  __device__ __forceinline__ void improve(Graph graph) const {
+    Planner(graph, copies, plan, rooms_).run();
+  }
+
+  const Rooms rooms_;
+  Incidence::Tables* const tables_;
+  const Queues queues_;
+  const TieBreaker ties_;
 };
 
 }  // namespace lplb::balance

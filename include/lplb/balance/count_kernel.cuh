@@ -1,11 +1,15 @@
-// Picks of each expert. The blocks are one cluster, and add up their histograms through shared
-// memory, so the result needs no clearing beforehand.
+// Counting: ids in, each expert's picks out.
+//
+// Each block fills a histogram in its shared memory. The blocks are one cluster, and add theirs to
+// the first block's between two cluster barriers. Only that block writes, so the result needs no
+// clearing beforehand.
 #pragma once
 
 #include <cooperative_groups.h>
 
 #include "lplb/balance/inputs.h"
 #include "lplb/common/launch.cuh"
+#include "lplb/common/reduce.cuh"
 
 namespace lplb::balance {
 
@@ -28,30 +32,45 @@ __device__ __forceinline__ void for_each_id(Integers ids, int64_t first, int64_t
 
 template <int kThreads>
 __global__ __launch_bounds__(kThreads) void count_kernel(const CountArguments arguments) {
+  const Setup& setup = arguments.setup;
+  const int experts = setup.shape.experts, size = experts + arguments.signs();
   uint32_t* const histogram = &shared_memory<uint32_t>();
-  for (int expert = threadIdx.x; expert < arguments.experts; expert += kThreads)
-    histogram[expert] = 0;
+  for (int i = threadIdx.x; i < size; i += kThreads) histogram[i] = 0;
   __syncthreads();
   wait_for_previous_kernel();
+  let_next_kernel_start();
+  // Asked for before the ids and used after them, so that the two wait for memory together.
+  const bool signs = arguments.signs() && blockIdx.x == 0;
+  int64_t held[kMaxSlots / kThreads];
+#pragma unroll
+  for (int k = 0, slot = threadIdx.x; k < kMaxSlots / kThreads; ++k, slot += kThreads)
+    if (signs && slot < setup.shape.slots) held[k] = setup.phy2log[slot];
   const int64_t valid = arguments.picks.valid_size();
   for_each_id<4>(arguments.picks.ids, blockIdx.x * kThreads + threadIdx.x, valid,
                  gridDim.x * kThreads, [&](auto id) {
-                   if (is_routed(id, arguments.experts)) atomicAdd(&histogram[id], 1);
+                   if (is_routed(id, experts)) atomicAdd(&histogram[id], 1);
                  });
+  if (signs) {
+    uint32_t signature = 0;
+#pragma unroll
+    for (int k = 0, slot = threadIdx.x; k < kMaxSlots / kThreads; ++k, slot += kThreads)
+      if (slot < setup.shape.slots) signature += setup.signature_of(slot, held[k]);
+    signature = __reduce_add_sync(kFullWarp, signature);
+    if (lane_id() == 0) atomicAdd(&histogram[experts], signature);
+  }
 
   if (gridDim.x > 1) {
     const auto cluster = cooperative_groups::this_cluster();
     cluster.sync();
     if (blockIdx.x > 0)
-      for (int expert = threadIdx.x; expert < arguments.experts; expert += kThreads)
+      for (int expert = threadIdx.x; expert < experts; expert += kThreads)
         atomicAdd(cluster.map_shared_rank(histogram + expert, 0), histogram[expert]);
     cluster.sync();
     if (blockIdx.x > 0) return;
   } else {
     __syncthreads();
   }
-  for (int expert = threadIdx.x; expert < arguments.experts; expert += kThreads)
-    arguments.counts[expert] = histogram[expert];
+  for (int i = threadIdx.x; i < size; i += kThreads) arguments.counts[i] = histogram[i];
 }
 
 }  // namespace lplb::balance

@@ -1,17 +1,50 @@
 // What the balancer's ops are given, on either device.
 #pragma once
 
-#include "lplb/balance/tables.h"
+#include "lplb/common/divisor.h"
 #include "lplb/common/integers.h"
 
 namespace lplb::balance {
 
+constexpr int kMaxRanks = 512, kMaxExperts = 2048, kMaxSlots = 4096;
 constexpr uint32_t kMaxCount = 0x7fffffff;
 
 template <class Int>
 LPLB_HOST_DEVICE uint32_t as_count(Int value) {
   return least<Int>(greatest<Int>(value, 0), kMaxCount);
 }
+
+template <class Id>
+LPLB_HOST_DEVICE bool is_routed(Id id, int experts) {
+  return 0 <= id && id < experts;
+}
+
+// All sizes follow from these, so a new placement fits the memory and launches of the old.
+struct Shape {
+  Shape(int ranks, int slots, int experts)
+      : ranks(ranks), slots(slots), experts(experts), per_rank(slots / ranks) {}
+
+  LPLB_HOST_DEVICE int rank_of(int slot) const { return per_rank.floor(slot); }
+  LPLB_HOST_DEVICE int max_splits() const { return least(experts, slots - experts); }
+  LPLB_HOST_DEVICE int max_edges() const { return slots - experts + max_splits(); }
+
+  int ranks, slots, experts;
+  Divisor per_rank;
+};
+
+// What turns counts into quotas. All ranks need the same.
+struct Setup {
+  // Counts that are exchanged end in a "signature" of the sender's setup: the sum of this hash over
+  // the slots.
+  LPLB_HOST_DEVICE uint32_t signature_of(uint32_t slot, uint32_t expert) const {
+    const auto mix = [](uint32_t bits) { return (bits ^ bits >> 16) * 0x9e3779b1u; };
+    return mix(mix(mix(expert * kMaxSlots + slot) + tile.value()));
+  }
+
+  Shape shape;
+  const int64_t* phy2log;
+  Divisor tile;
+};
 
 // topk_ids, flattened.
 struct Picks {
@@ -27,38 +60,47 @@ struct Picks {
   }
 };
 
-template <class Id>
-LPLB_HOST_DEVICE bool is_routed(Id id, int experts) {
-  return 0 <= id && id < experts;
-}
-
 struct CountArguments {
+  LPLB_HOST_DEVICE bool signs() const { return setup.phy2log; }
+
+  Setup setup;  // without a placement, only its number of experts is used
   Picks picks;
-  int experts;
-  int32_t* counts;
+  int32_t* counts;  // for each expert; then the signature, if it signs
 };
 
 struct PlanArguments {
-  Shape shape;
-  const void* tables;
+  Setup setup;
   Integers counts;
   int64_t batch, counts_stride;
   int32_t* quotas;
 };
 
-// The counts of `rows` ranks from `first_rank` on. The other ranks have no picks.
+// The counts of `rows` ranks from `first_rank` on. The other ranks have no picks. With no rows at
+// all, the plan is that for one pick of each expert.
 struct CountsByRank {
   Integers counts;
   int first_rank, rows;
+  int stride;  // the number of experts, and one more if the rows are signed
+
+  LPLB_HOST_DEVICE uint32_t operator()(int rank, int expert) const {
+    const int row = rank - first_rank;
+    return 0 <= row && row < rows ? as_count(counts[row * stride + expert]) : 0;
+  }
+};
+
+// What a layer needs for its all-to-all. All are null if it is not wanted.
+struct Traffic {
+  int32_t *sent, *received, *phy2log;
 };
 
 struct DispatchArguments {
-  Shape shape;
-  const void* tables;
+  Setup setup;
   Picks picks;
   CountsByRank by_rank;
   int rank;
-  void* slots;  // of the ids' type
+  int shared_experts;  // this many ids after the routed ones give the numbers after the slots
+  void* slots;         // of the ids' type
+  Traffic traffic;
 };
 
 }  // namespace lplb::balance

@@ -1,191 +1,188 @@
-// Whole picks for each slot, with the least possible peak. Written for any Team.
+// Moves tiles between copies until the peak is the least possible: a maximum flow.
 //
-// `limit` is always a proven lower bound on the peak. Each round searches breadth first from the
-// nodes under it, then pushes the excess of the nodes over it down those paths. If a node over the
-// limit cannot be reached, the unreached nodes can shed nothing, and their mean is a higher bound.
+// Invariant: `limit` is a proven lower bound on the peak, so a plan that meets it is the best.
+// A round searches breadth first from the ranks under the limit. Then each rank, the deepest first,
+// passes its excess one step towards them. If a rank over the limit is not reached, the unreached
+// ranks can shed nothing, and their mean is a higher bound.
+//
+// Along a chain of small rooms such rounds fill one rank each. So when they drag on, a "sweep"
+// takes a tree of all ranks around the busiest, and each, leaves first, gives or takes until it is
+// at the limit. That settles a tree at once. At one limit sweeps get ever rarer, so the rounds
+// still end.
+//
+// A Graph supplies the search: WarpGraph on sets that are words, ListGraph on queues. Both give the
+// same steps, so every device makes the same plan. It has
+//   team                       whose members all call each function
+//   each_rank(visit)           for the linked ranks
+//   search(is_root, is_sought, along_empty_edges) -> Found; it stops at the last sought rank
+//   each_unreached(visit)      after a search
+//   find_steps()               after a search; a rank's step is along its lowest split that is one
+//                              level up, to the lowest rank there
+//   each_step(visit), each_step_at(level, visit)
 #pragma once
 
-#include "lplb/balance/inputs.h"
+#include "lplb/balance/plan.h"
 
 namespace lplb::balance {
 
-struct PlanState {
-  LPLB_HOST_DEVICE PlanState(Arena& arena, Shape shape)
-      : totals(arena.take<uint32_t>(shape.experts)),
-        fixed(arena.take<uint32_t>(shape.ranks)),
-        load(arena.take<uint32_t>(shape.ranks)),
-        flow(arena.take<uint32_t>(shape.max_cells())),
-        room(arena.take<uint32_t>(shape.ranks)),
-        pool(arena.take<uint32_t>(shape.max_splits())),
-        node_depth(arena.take<int>(shape.ranks)),
-        split_depth(arena.take<int>(shape.max_splits())) {}
-
-  // Sums over ranks can wrap. Any count that is not negative keeps the planner sound.
-  LPLB_HOST_DEVICE uint32_t total(int expert) const { return totals[expert] & kMaxCount; }
-
-  LPLB_HOST_DEVICE uint32_t quota(Slot slot) const {
-    return slot.holders > 1 ? flow[slot.cell] : slot.holders ? total(slot.expert) : 0;
-  }
-
-  uint32_t* totals;  // picks of each expert
-  uint32_t* fixed;   // picks on each node that cannot move
-  uint32_t* load;    // all picks on each linked node
-  uint32_t* flow;    // picks on each edge
-  uint32_t* room;    // how far each node was under the limit when the round began
-  uint32_t* pool;    // picks that have left one holder of a split, on their way to another
-  int *node_depth, *split_depth;
+struct Found {
+  int levels;
+  bool all;  // of the sought ranks
 };
 
-// A barrier must come between this and split_evenly().
-template <class Team>
-LPLB_HOST_DEVICE void clear_loads(const Team& team, Shape shape, const PlanState& state) {
-  team.each(shape.ranks, [&](int node) { state.fixed[node] = state.load[node] = 0; });
-}
+struct Step {
+  Edge from, to;
+  bool has_choice;  // `to` is on a root, and the split has other roots
+  int least, most;  // tiles that it may pass; the planner sets these and `moved`
+  int moved;
+};
 
-// The first plan. `load` gets the picks that can move; a planner adds `fixed`. No barrier.
-template <class Team, class OnFlow>
-LPLB_HOST_DEVICE void split_evenly(const Team& team, const Tables& tables, const PlanState& state,
-                                   OnFlow on_flow) {
-  team.each(tables.shape.slots, [&](int index) {
-    const Slot slot = tables.slots[index];
-    const uint32_t total = state.total(slot.expert);
-    if (slot.holders == 1) team.add(state.fixed[slot.node], total);
-    if (slot.holders <= 1) return;
-    const uint32_t share = (total + slot.order) / uint32_t(slot.holders);
-    state.flow[slot.cell] = share;
-    team.add(state.load[slot.node], share);
-    if (share) on_flow(slot);
-  });
-}
+// Planner's own memory.
+struct Rooms {
+  LPLB_HOST_DEVICE Rooms(Arena& arena, const Shape& shape)
+      : of_rank(arena.take<int>(shape.ranks)), arrived(arena.take<int>(shape.max_splits())) {}
 
-template <class Team>
+  int* of_rank;  // how far it was under the limit when the round began
+  int* arrived;  // at each split's first root, by steps that have a choice
+};
+
+template <class Graph>
 class Planner {
  public:
-  LPLB_HOST_DEVICE Planner(const Team& team, const Tables& tables, const PlanState& state)
-      : team_(team), t_(tables), s_(state), header_(*tables.header) {}
+  LPLB_HOST_DEVICE Planner(Graph& graph, const Copies& copies, const Plan& plan, const Rooms& rooms)
+      : g_(graph), c_(copies), p_(plan), rooms_(rooms) {}
 
-  // Improves `flow` until the peak is the least possible. Starts and ends after a barrier.
+  // After Plan::start() and a barrier. No barrier at the end.
   LPLB_HOST_DEVICE void run() {
     if (!find_first_limit()) return;
-    while (start_round()) {
-      if (const int levels = search())
-        push(levels);
-      else
+    int patience = kPatience, patience_after_raise = kPatience;
+    for (int round = 0; is_any_over(); ++round) {
+      const bool sweeps = patience-- == 0;
+      const int root = sweeps ? busiest() : -1;
+      const Found found =
+          g_.search([&](int rank) { return sweeps ? rank == root : load(rank) < limit_; },
+                    [&](int rank) { return sweeps || load(rank) > limit_; }, sweeps);
+      if (sweeps) patience = round, patience_after_raise = 0;
+      if (sweeps || found.all) {
+        settle(found.levels, sweeps);
+      } else {
         raise_limit();
+        patience = patience_after_raise;
+      }
     }
+    g_.team.each(1, [&](int) { *p_.peak = limit_; });
   }
 
  private:
-  static constexpr int kUnreached = 1 << 30;
+  // A sweep costs about as much as this many rounds.
+  static constexpr int kPatience = 5;
+
+  LPLB_HOST_DEVICE int load(int rank) const { return p_.load[rank]; }
 
   // False if there is nothing to move, or so much that sums would overflow.
   LPLB_HOST_DEVICE bool find_first_limit() {
-    uint64_t sum = 0;
-    uint32_t most_fixed = 0;
-    team_.each(t_.shape.ranks, [&](int node) {
-      most_fixed = greatest(most_fixed, s_.fixed[node]);
-      if (node < header_.linked) sum += s_.load[node] += s_.fixed[node];
+    const Copies::Sizes sizes = *c_.sizes;
+    uint32_t most_fixed = 0, high = 0, low = 0;  // the sum in two halves, neither of which can wrap
+    const auto count = [&](uint32_t tiles) { high += tiles >> 16, low += tiles & 0xffff; };
+    g_.team.each(c_.shape.ranks,
+                 [&](int rank) { most_fixed = greatest(most_fixed, p_.fixed[rank]); });
+    g_.each_rank([&](int rank) { count(p_.fixed[rank]), p_.load[rank] += p_.fixed[rank]; });
+    g_.team.each(sizes.splits, [&](int split) {
+      count(p_.tile.ceil(p_.total(c_.splits[split].expert)));
+      rooms_.arrived[split] = 0;
     });
-    team_.sums(sum);
+    g_.team.sums(high, low);
+    g_.team.maxima(most_fixed);
+    const uint64_t sum = (uint64_t(high) << 16) + low;
     if (sum == 0 || sum > kMaxCount) return false;
-    team_.maxima(most_fixed);
-    limit_ = greatest(ceil_div(uint32_t(sum), header_.linked), most_fixed);
+    limit_ = greatest(ceil_div(uint32_t(sum), sizes.linked), least(most_fixed, kMaxCount));
     return true;
   }
 
-  // False if no node is over the limit.
-  LPLB_HOST_DEVICE bool start_round() const {
+  LPLB_HOST_DEVICE bool is_any_over() const {
     bool over = false;
-    team_.each(header_.linked, [&](int node) {
-      const uint32_t load = s_.load[node];
-      over |= load > limit_;
-      s_.room[node] = load < limit_ ? limit_ - load : 0;
-      s_.node_depth[node] = load < limit_ ? 0 : kUnreached;
-    });
-    team_.each(header_.splits,
-               [&](int split) { s_.split_depth[split] = kUnreached, s_.pool[split] = 0; });
-    return team_.any(over);
+    g_.each_rank([&](int rank) { over |= (rooms_.of_rank[rank] = limit_ - load(rank)) < 0; });
+    return g_.team.any(over);
   }
 
-  // A split is one deeper than its nearest holder, and a node as deep as the nearest split that has
-  // picks on it. Returns the depth of the deepest node over the limit, or 0 if one is unreached.
-  LPLB_HOST_DEVICE int search() const {
-    for (int level = 1;; ++level) {
-      bool waiting = false, grew = false;
-      team_.each(header_.linked, [&](int node) {
-        waiting |= s_.node_depth[node] == kUnreached && s_.load[node] > limit_;
-      });
-      team_.each(header_.edges, [&](int index) {
-        const Edge edge = t_.edges[index];
-        if (s_.node_depth[edge.node] == level - 1) team_.lower(s_.split_depth[edge.split], level);
-      });
-      if (!team_.any(waiting)) return level - 1;
-      team_.each(header_.edges, [&](int index) {
-        const Edge edge = t_.edges[index];
-        if (s_.split_depth[edge.split] == level && s_.flow[edge.cell])
-          grew |= team_.lower(s_.node_depth[edge.node], level);
-      });
-      if (!team_.any(grew)) return 0;
-    }
+  LPLB_HOST_DEVICE int busiest() const {
+    uint32_t most = 0, last = 0;
+    g_.each_rank([&](int rank) { most = greatest(most, p_.load[rank]); });
+    g_.team.maxima(most);
+    g_.each_rank([&](int rank) { last = p_.load[rank] == most ? rank : last; });
+    g_.team.maxima(last);
+    return last;
   }
 
   LPLB_HOST_DEVICE void raise_limit() {
-    uint64_t count_and_sum = 0;
-    team_.each(header_.linked, [&](int node) {
-      if (s_.node_depth[node] == kUnreached) count_and_sum += (uint64_t(1) << 32) + s_.load[node];
+    uint32_t count = 0, sum = 0;
+    g_.each_unreached([&](int rank) { ++count, sum += load(rank); });
+    g_.team.sums(count, sum);
+    limit_ = ceil_div(sum, count);
+  }
+
+  // Only the loads pass from level to level. The quotas follow afterwards, all at once.
+  LPLB_HOST_DEVICE void settle(int levels, bool sweeps) {
+    g_.find_steps();
+    g_.each_step([&](Step& step) {
+      step.most = p_.quotas[step.from.slot()], step.least = 0;
+      if (sweeps)  // all the other holders may take from the same copy
+        step.least = -int(p_.quotas[step.to.slot()] / (c_.splits[step.to.split()].holders() - 1));
     });
-    team_.sums(count_and_sum);
-    limit_ = ceil_div(uint32_t(count_and_sum), int(count_and_sum >> 32));
-  }
-
-  LPLB_HOST_DEVICE void push(int levels) const {
+    g_.team.sync();
+    LPLB_ROLLED
     for (int level = levels; level; --level) {
-      team_.each(header_.linked, [&](int node) {
-        if (s_.node_depth[node] == level && s_.load[node] > limit_) shed(node, level);
+      g_.each_step_at(level, [&](Step& step) {
+        const int held = load(step.from.rank());
+        step.moved = least(greatest(held - limit_, step.least), step.most);
+        g_.team.add(p_.load[step.to.rank()], step.moved);
+        p_.load[step.from.rank()] = held - step.moved;
       });
-      team_.sync();
-      team_.each(header_.splits, [&](int split) {
-        if (s_.split_depth[split] == level && s_.pool[split]) hand_on(split, level - 1);
-      });
-      team_.sync();
+      g_.team.sync();
+    }
+    bool may_spread = false;
+    g_.each_step([&](Step& step) {
+      p_.quotas[step.from.slot()] = step.most - step.moved;
+      g_.team.add(p_.quotas[step.to.slot()], step.moved);
+      if (step.has_choice && step.moved)
+        g_.team.add(rooms_.arrived[step.to.split()], step.moved), may_spread = true;
+    });
+    if (!g_.team.any(may_spread)) return;
+    g_.team.each(c_.sizes->splits, [&](int split) { spread(split); });
+    g_.team.sync();
+  }
+
+  // What overfills a split's first root goes on to its other roots. With one root a round, an
+  // expert on hundreds of ranks would take hundreds of rounds.
+  LPLB_HOST_DEVICE void spread(int index) const {
+    int left = rooms_.arrived[index];
+    if (!left) return;
+    rooms_.arrived[index] = 0;
+    const Split split = c_.splits[index];
+    int first = -1;
+    LPLB_ROLLED
+    for (int at = split.begin; at < split.end && left; ++at) {
+      const Edge edge = c_.edges[at];
+      const int tiles = least(left, rooms_.of_rank[edge.rank()]);
+      if (tiles <= 0) continue;
+      left -= tiles;
+      if (first < 0)
+        first = at;
+      else
+        change(c_.edges[first], -tiles), change(edge, tiles);
     }
   }
 
-  LPLB_HOST_DEVICE void shed(int node, int level) const {
-    uint32_t excess = s_.load[node] - limit_;
-    for (int at = t_.node_begin[node]; at < t_.node_begin[node + 1] && excess; ++at) {
-      const Edge edge = t_.edges[t_.node_edges[at]];
-      if (s_.split_depth[edge.split] != level) continue;
-      const uint32_t moved = least(excess, s_.flow[edge.cell]);
-      s_.flow[edge.cell] -= moved, excess -= moved;
-      team_.add(s_.pool[edge.split], moved);
-    }
-    s_.load[node] = limit_ + excess;
+  LPLB_HOST_DEVICE void change(Edge edge, int tiles) const {
+    p_.quotas[edge.slot()] += tiles;
+    g_.team.add(p_.load[edge.rank()], tiles);
   }
 
-  // Fills the holders at `depth` in turn, and leaves the rest with the first of them. With one
-  // holder a round, an expert on hundreds of ranks would take hundreds of rounds.
-  LPLB_HOST_DEVICE void hand_on(int split, int depth) const {
-    const auto give = [&](Edge edge, uint32_t picks) {
-      s_.flow[edge.cell] += picks;
-      team_.add(s_.load[edge.node], picks);
-    };
-    int first = t_.splits[split].begin;
-    while (s_.node_depth[t_.edges[first].node] != depth) ++first;
-    uint32_t left = s_.pool[split];
-    for (int at = first; depth == 0 && at < t_.splits[split].end && left; ++at) {
-      const Edge edge = t_.edges[at];
-      const uint32_t picks = least(left, s_.room[edge.node]);
-      give(edge, picks), left -= picks;
-    }
-    give(t_.edges[first], left);
-  }
-
-  const Team& team_;
-  const Tables& t_;
-  const PlanState& s_;
-  const Header header_;
-  uint32_t limit_ = 0;
+  Graph& g_;
+  const Copies& c_;
+  const Plan& p_;
+  const Rooms& rooms_;
+  int limit_ = 0;
 };
 
 }  // namespace lplb::balance

@@ -1,15 +1,33 @@
-// A Team runs code that is written once for both devices. This one is a thread block, and
-// csrc/common/serial_team.h has the CPU's. Every member calls every function but the atomics.
+// A Team runs code that is written once for both devices. These are a thread block and its parts,
+// and csrc/common/serial_team.h has the CPU's. Every member calls every function but the atomics.
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "lplb/common/arena.h"
 #include "lplb/common/reduce.cuh"
 
 namespace lplb {
 
-class BlockTeam {
+// Each returns the old value. Integer atomics commute, so the outcome is the same in any order.
+struct Atomics {
+  template <class T>
+  __device__ __forceinline__ static T add(T& target, std::type_identity_t<T> value) {
+    return atomicAdd(&target, value);
+  }
+  __device__ __forceinline__ static uint32_t lower(uint32_t& target, uint32_t value) {
+    return atomicMin(&target, value);
+  }
+  __device__ __forceinline__ static uint32_t raise(uint32_t& target, uint32_t value) {
+    return atomicMax(&target, value);
+  }
+  __device__ __forceinline__ static uint32_t set_bits(uint32_t& target, uint32_t bits) {
+    return atomicOr(&target, bits);
+  }
+};
+
+class BlockTeam : public Atomics {
  public:
   // `most_reduced` is the most values that sums() or maxima() will be given.
   LPLB_HOST_DEVICE explicit BlockTeam(Arena& shared, int most_reduced = 1)
@@ -36,16 +54,45 @@ class BlockTeam {
     __syncthreads();
   }
 
-  // Integer atomics commute, so the outcome does not depend on their order.
-  __device__ __forceinline__ static void add(uint32_t& target, uint32_t value) {
-    atomicAdd(&target, value);
-  }
-  __device__ __forceinline__ static bool lower(int& target, int value) {
-    return atomicMin(&target, value) > value;
-  }
-
  private:
   uint64_t* partial_;
+};
+
+// The first kThreads of a block, while the others do something else. It has no reductions.
+template <int kThreads>
+struct LeadingTeam : Atomics {
+  template <class Visit>
+  __device__ __forceinline__ void each(int count, Visit visit) const {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < count; i += kThreads) visit(i);
+  }
+
+  __device__ __forceinline__ void sync() const { __barrier_sync_count(1, kThreads); }
+};
+
+// Any one warp.
+struct WarpTeam : Atomics {
+  template <class Visit>
+  __device__ __forceinline__ void each(int count, Visit visit) const {
+#pragma unroll 1
+    for (int i = lane_id(); i < count; i += 32) visit(i);
+  }
+
+  __device__ __forceinline__ void sync() const { __syncwarp(); }
+  __device__ __forceinline__ bool any(bool mine) const {
+    __syncwarp();
+    return __any_sync(kFullWarp, mine);
+  }
+  template <class... T>
+  __device__ __forceinline__ void sums(T&... mine) const {
+    __syncwarp();
+    ((mine = __reduce_add_sync(kFullWarp, mine)), ...);
+  }
+  template <class... T>
+  __device__ __forceinline__ void maxima(T&... mine) const {
+    __syncwarp();
+    ((mine = __reduce_max_sync(kFullWarp, mine)), ...);
+  }
 };
 
 }  // namespace lplb

@@ -27,6 +27,11 @@ __device__ __forceinline__ Shared& shared_memory() {
 // this before it touches global memory.
 __device__ __forceinline__ void wait_for_previous_kernel() { cudaGridDependencySynchronize(); }
 
+// Lets the stream's next kernel start up. Its own wait still lasts until this one has ended.
+__device__ __forceinline__ void let_next_kernel_start() {
+  cudaTriggerProgrammaticLaunchCompletion();
+}
+
 struct Grid {
   int64_t blocks;
   int threads;
@@ -63,5 +68,26 @@ cudaError_t launch(Grid grid, cudaStream_t stream, const Params& params) {
                                   .numAttrs = grid.one_cluster && grid.blocks > 1 ? 2u : 1u};
   return cudaLaunchKernelEx(&config, kKernel, params);
 }
+
+// Every thread builds `Arrays(arena, arguments)` in shared memory, at the offsets given here.
+template <class Arguments>
+struct LaidOut {
+  Arguments arguments;
+  Offsets offsets;
+
+  // On the host. Returns the bytes of shared memory.
+  template <class Arrays>
+  size_t lay_out() {
+    Arena arena(offsets);
+    [[maybe_unused]] const Arrays measured(arena, arguments);
+    return arena.used();
+  }
+
+  template <class Arrays>
+  __device__ __forceinline__ Arrays arrays() const {
+    Arena arena(&shared_memory(), offsets);
+    return Arrays(arena, arguments);
+  }
+};
 
 }  // namespace lplb

@@ -1,12 +1,21 @@
 // Arithmetic that host and device code share.
 #pragma once
 
+#include <bit>
 #include <cmath>
+#include <cstdint>
 
 #ifdef __CUDACC__
 #define LPLB_HOST_DEVICE __host__ __device__ __forceinline__
 #else
 #define LPLB_HOST_DEVICE inline
+#endif
+
+// Before a short loop, whose unrolled code would take a GPU longer to fetch than to run.
+#ifdef __CUDA_ARCH__
+#define LPLB_ROLLED _Pragma("unroll 1")
+#else
+#define LPLB_ROLLED
 #endif
 
 namespace lplb {
@@ -29,6 +38,27 @@ LPLB_HOST_DEVICE constexpr T least(T a, T b) {
 template <class T>
 LPLB_HOST_DEVICE constexpr T greatest(T a, T b) {
   return a < b ? b : a;
+}
+
+LPLB_HOST_DEVICE int count_bits(uint32_t word) {
+#ifdef __CUDA_ARCH__
+  return __popc(word);
+#else
+  return std::popcount(word);
+#endif
+}
+
+// The first index from `low` on that passes a test which later ones pass too, or else `high`.
+template <class Test>
+LPLB_HOST_DEVICE int first_where(int low, int high, Test test) {
+  while (low < high) {
+    const int middle = (low + high) >> 1;
+    if (test(middle))
+      high = middle;
+    else
+      low = middle + 1;
+  }
+  return low;
 }
 
 template <class T>

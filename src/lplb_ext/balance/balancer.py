@@ -1,24 +1,35 @@
 """The module that turns a layer's picks into slots."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-import lplb_ext.balance.ops  # noqa: F401 (defines the ops)
 from lplb_ext._checks import check_int
-from lplb_ext.placement.checks import checked_placement
+from lplb_ext.balance.checks import MAX_COUNT, checked_placement
+from lplb_ext.balance.exchange import CollectiveExchange, checked_rank
+from lplb_ext.balance.ops import ALL_RANKS, OWN, SIGNED
 
 NumValid = Tensor | int | None
 
-# Newer releases of torch warn about the older name.
-all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+class Route(NamedTuple):
+    """One rank's part of a batch. All but `slots` are int32."""
+
+    slots: Tensor
+    """A slot for each pick, in the ids' shape and dtype."""
+    sent: Tensor
+    """(slots,): this rank's picks for each slot."""
+    received: Tensor
+    """(ranks, slots a rank): each rank's picks for each of this rank's slots."""
+    phy2log: Tensor
+    """(slots,): this batch's placement."""
 
 
 class Balancer(nn.Module):
-    """Sends each pick to a copy of its expert, so that the busiest rank gets as few as possible.
+    """Sends each pick to a copy of its expert, so that the busiest rank gets as little as possible.
 
     Args:
         phy2log: (slots,), the expert in each slot, or -1 for an empty one. It is copied, and the
@@ -28,10 +39,18 @@ class Balancer(nn.Module):
         rank: By default this process's rank in `exchange_group`, else 0.
         exchange_group: The `num_ranks` processes that exchange their counts in each call. Without
             it, a call balances this rank's picks as if no other rank had any.
+        tile: The rows that the experts' matrix product works on at a time. A slot costs
+            ceil(quota / tile), and the busiest rank's cost is the least possible.
+        shared_experts: Whether the ids from `experts` to `2 * experts - 1` are fused shared
+            experts. If not, they give -1.
     """
 
-    phy2log: Tensor
-    _tables: Tensor
+    phy2log: Tensor  # the only state: each call reads it anew
+    # Also the values for a module that was pickled without them.
+    tile = 1
+    shared_experts = True
+    _exchange: CollectiveExchange | None = None
+    _placement_while_on_meta: Tensor | None = None
 
     def __init__(
         self,
@@ -41,29 +60,49 @@ class Balancer(nn.Module):
         num_experts: int | None = None,
         rank: int | None = None,
         exchange_group: "dist.ProcessGroup | None" = None,
+        tile: int = 1,
+        shared_experts: bool = True,
     ) -> None:
         super().__init__()
         device = phy2log.device if isinstance(phy2log, Tensor) else torch.get_default_device()
         placement, copies = checked_placement(phy2log, num_ranks, num_experts)
-        self.num_ranks, self.num_slots, self.num_experts = (
-            int(num_ranks),
-            len(placement),
-            len(copies),
-        )
-        self.rank = _checked_rank(rank, self.num_ranks, exchange_group)
+        check_int("tile", tile, 1, MAX_COUNT)
+        self.num_ranks = int(num_ranks)
+        self.num_slots, self.num_experts = len(placement), len(copies)
+        self.tile, self.shared_experts = int(tile), bool(shared_experts)
+        self.rank = checked_rank(rank, self.num_ranks, exchange_group)
         self.exchange_group = exchange_group
-        self.register_buffer("phy2log", placement.to(device, copy=True))
-        # Not saved: it follows from phy2log, and its layout is free to change.
-        self.register_buffer("_tables", self._tables_of(placement).to(device), persistent=False)
+        self.register_buffer("phy2log", torch.empty_like(placement, device=device))
+        self._install(placement)
+
+    @property
+    def exchange_group(self) -> "dist.ProcessGroup | None":
+        return None if self._exchange is None else self._exchange.group
+
+    @exchange_group.setter
+    def exchange_group(self, group: "dist.ProcessGroup | None") -> None:
+        self._exchange = None if group is None else CollectiveExchange(group)
 
     def forward(self, topk_ids: Tensor, num_valid: NumValid = None) -> Tensor:
         """Counts, exchanges, plans and dispatches. Every rank must call, also with no tokens."""
-        counts = self.count(topk_ids, num_valid)
-        if self.exchange_group is None:
-            return self._dispatch(topk_ids, counts, self.rank, num_valid, alone=True)
-        gathered = counts.new_empty(self.num_ranks * self.num_experts)
-        all_gather(gathered, counts, group=self.exchange_group)
-        return self.dispatch(topk_ids, gathered.view(self.num_ranks, -1), self.rank, num_valid)
+        return self._dispatch(topk_ids, *self._exchanged(topk_ids, num_valid), self.rank, num_valid)
+
+    def route(self, topk_ids: Tensor, num_valid: NumValid = None) -> Route:
+        """As a call of the module, and the same launches also give the all-to-all's sizes."""
+        counts, source = self._exchanged(topk_ids, num_valid)
+        return Route(
+            *torch.ops.lplb._route_picks.default(
+                topk_ids, counts, source, *self._setup(), self.rank, *_by_place(num_valid)
+            )
+        )
+
+    def lookup(self, topk_ids: Tensor, num_valid: NumValid = None) -> Tensor:
+        """Slots with no count and no exchange, for batches too small to repay those.
+
+        Each expert uses one copy, the same on every rank, and the busiest rank has as few experts
+        in use as possible. All ranks must choose alike between this and a call of the module.
+        """
+        return self._dispatch(topk_ids, None, OWN, self.rank, num_valid)
 
     def count(self, topk_ids: Tensor, num_valid: NumValid = None) -> Tensor:
         """The picks of each expert, (experts,) int32.
@@ -73,16 +112,11 @@ class Balancer(nn.Module):
             num_valid: Only `topk_ids[:num_valid]` is real. An int, or a one-element int32 or int64
                 tensor on the ids' device.
         """
-        counts: Tensor = torch.ops.lplb._count_picks.default(
-            topk_ids, self.num_experts, *_on_device_and_host(num_valid)
-        )
-        return counts
+        return self._count(topk_ids, num_valid, signed=False)
 
     def plan(self, counts: Tensor) -> Tensor:
         """Quotas with the least possible peak: (..., experts) -> (..., slots) int32."""
-        quotas: Tensor = torch.ops.lplb._plan_quotas.default(
-            counts, self._tables, self.num_ranks, self.num_slots, self.num_experts
-        )
+        quotas: Tensor = torch.ops.lplb._plan_quotas.default(counts, *self._setup())
         return quotas
 
     def dispatch(
@@ -96,70 +130,69 @@ class Balancer(nn.Module):
         Padding and negative ids give -1. An id from `experts` to `2 * experts - 1` is a fused
         shared expert, and gives `slots + id - experts`. A larger one gives -1.
         """
-        return self._dispatch(topk_ids, counts_by_rank, rank, num_valid, alone=False)
+        return self._dispatch(topk_ids, counts_by_rank, ALL_RANKS, rank, num_valid)
 
     def update(self, phy2log: Tensor | Sequence[int]) -> None:
         """Installs a placement of the same size in place, on the current stream.
 
         Captured graphs use it from their next replay. A refused placement changes nothing.
         """
-        placement = self._checked(phy2log)
-        tables = self._tables_of(placement)
-        with torch.inference_mode():  # in which the buffers may have been made
-            self._tables.copy_(tables)
-            self.phy2log.copy_(placement)
+        self._install(self._checked(phy2log))
 
     def extra_repr(self) -> str:
-        sizes = f"num_ranks={self.num_ranks}, num_slots={self.num_slots}"
-        return f"{sizes}, num_experts={self.num_experts}, rank={self.rank}"
+        names = "num_ranks", "num_slots", "num_experts", "rank", "tile"
+        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
+
+    def _setup(self) -> tuple[Tensor, list[int]]:
+        return self.phy2log, [self.num_ranks, self.num_experts, self.tile, int(self.shared_experts)]
+
+    def _count(self, topk_ids: Tensor, num_valid: NumValid, *, signed: bool) -> Tensor:
+        """Signed counts end in a hash of the setup, which `_dispatch` compares across the ranks."""
+        phy2log, options = self._setup()
+        counts: Tensor = torch.ops.lplb._count_picks.default(
+            topk_ids, phy2log if signed else None, options, *_by_place(num_valid)
+        )
+        return counts
+
+    def _exchanged(self, topk_ids: Tensor, num_valid: NumValid) -> tuple[Tensor, int]:
+        if self._exchange is None:
+            return self.count(topk_ids, num_valid), OWN
+        return self._exchange.gather(self._count(topk_ids, num_valid, signed=True)), SIGNED
 
     def _dispatch(
-        self, topk_ids: Tensor, counts: Tensor, rank: int, num_valid: NumValid, *, alone: bool
+        self, topk_ids: Tensor, counts: Tensor | None, source: int, rank: int, num_valid: NumValid
     ) -> Tensor:
-        placement = self._tables, self.num_ranks, self.num_slots, self.num_experts
         slots: Tensor = torch.ops.lplb._dispatch_picks.default(
-            topk_ids, counts, *placement, rank, alone, *_on_device_and_host(num_valid)
+            topk_ids, counts, source, *self._setup(), rank, *_by_place(num_valid)
         )
         return slots
 
     def _checked(self, phy2log: Tensor | Sequence[int]) -> Tensor:
         return checked_placement(phy2log, self.num_ranks, self.num_experts, self.num_slots)[0]
 
-    def _tables_of(self, placement: Tensor) -> Tensor:
-        tables: Tensor = torch.ops.lplb._placement_tables(
-            placement, self.num_ranks, self.num_experts
-        )
-        return tables
+    def _install(self, placement: Tensor) -> None:
+        with torch.inference_mode():  # in which the buffer may have been made
+            self.phy2log.copy_(placement)
+        on_meta = self.phy2log.is_meta
+        self._placement_while_on_meta = placement.to("cpu", copy=True) if on_meta else None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Balancer":
+        """Carries the placement through the meta device and `to_empty`, which drop its values."""
+        before = self.phy2log
+        placement = self._placement_while_on_meta if before.is_meta else before
+        super()._apply(fn, recurse)
+        if self.phy2log is not before and placement is not None:
+            self._install(placement)
+        return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # noqa: ANN401
         if (stored := state_dict.get(prefix + "phy2log")) is not None:
-            self._checked(stored)  # before anything is overwritten
+            self.update(stored)  # refuses a bad one before anything is overwritten
+            state_dict[prefix + "phy2log"] = stored.long()  # assign=True would keep its dtype
         with torch.inference_mode(self.phy2log.is_inference()):
             super()._load_from_state_dict(state_dict, prefix, *args)
-        if stored is None:
-            return
-        if self._tables.device != self.phy2log.device:  # after assign=True
-            self._tables = torch.empty_like(self._tables, device=self.phy2log.device)
-        self.update(stored)
 
 
-def _on_device_and_host(num_valid: NumValid) -> tuple[Tensor | None, int | None]:
+def _by_place(num_valid: NumValid) -> tuple[Tensor | None, int | None]:
+    """On the device, and on the host."""
     return (num_valid, None) if isinstance(num_valid, Tensor) else (None, num_valid)
-
-
-def _checked_rank(rank: int | None, num_ranks: int, group: "dist.ProcessGroup | None") -> int:
-    if rank is not None:
-        check_int("rank", rank, 0, num_ranks - 1)
-    if group is None:
-        return int(rank or 0)
-    members, mine = dist.get_world_size(group), dist.get_rank(group)
-    if mine < 0:
-        raise ValueError("exchange_group does not hold this process, but needs to")
-    if members != num_ranks:
-        raise ValueError(f"exchange_group has {members} members, but needs num_ranks, {num_ranks}")
-    if rank not in (None, mine):
-        # This process's counts land in row `mine`; any other row would break the quotas.
-        raise ValueError(
-            f"rank is {rank}, but needs to be this process's in exchange_group, {mine}"
-        )
-    return mine

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from lplb_ext.balance.balancer import Balancer
+from lplb_ext.balance.checks import EMPTY_SLOT
 from lplb_ext.ipm.balancing_lp import balancing_lp
 from lplb_ext.ipm.ops import MAX_COLUMNS, MAX_ROWS
 from lplb_ext.ipm.solve import solve_ipm
-from lplb_ext.placement.checks import EMPTY_SLOT
 
 
 def _even_quotas(phy2log: Tensor, ranks: int, counts: Tensor) -> Tensor:

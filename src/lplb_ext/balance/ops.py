@@ -1,55 +1,72 @@
 """Schemas and fakes of the balancer's ops. The compiled kernels check the arguments.
 
-`tables` is what `_placement_tables` made for the same numbers of ranks, slots and experts. The
-kernels trust its content, and its layout may change, so `Balancer` is the public way in.
+`options` is as in csrc/balance/op.cpp, and may change, so `Balancer` is the public way in.
 """
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from lplb_ext._library import check_same_device, library, op_without_gradient
+from lplb_ext._library import check_same_device, op_without_gradient
 
-_TABLES = "Tensor tables, int num_ranks, int num_slots, int num_experts"
-_VALID = "Tensor? num_valid=None, SymInt? max_valid=None"
+# What the counts of a dispatch are: this rank's, a row for every rank, or signed rows.
+OWN, ALL_RANKS, SIGNED = range(3)
 
-library.define("_placement_tables(Tensor phy2log, int num_ranks, int num_experts) -> Tensor")
-
-
-@op_without_gradient(f"_count_picks(Tensor topk_ids, int num_experts, {_VALID}) -> Tensor")
-def _count_picks(
-    topk_ids: Tensor,
-    num_experts: int,
-    num_valid: Tensor | None = None,
-    max_valid: int | None = None,
-) -> Tensor:
-    check_same_device("Balancer.count", topk_ids=topk_ids, num_valid=num_valid)
-    return topk_ids.new_empty(num_experts, dtype=torch.int32)
-
-
-@op_without_gradient(f"_plan_quotas(Tensor counts, {_TABLES}) -> Tensor")
-def _plan_quotas(
-    counts: Tensor, tables: Tensor, num_ranks: int, num_slots: int, num_experts: int
-) -> Tensor:
-    check_same_device("Balancer.plan", **{"the balancer": tables}, counts=counts)
-    return counts.new_empty((*counts.shape[:-1], num_slots), dtype=torch.int32)
+_SETUP = "Tensor phy2log, int[] options"
+_VALID = "Tensor? num_valid, SymInt? max_valid"
+_DISPATCH = f"Tensor topk_ids, Tensor? counts, int source, {_SETUP}, SymInt rank, {_VALID}"
 
 
 @op_without_gradient(
-    f"_dispatch_picks(Tensor topk_ids, Tensor counts, {_TABLES}, SymInt rank, bool alone, {_VALID})"
-    " -> Tensor"
+    f"_count_picks(Tensor topk_ids, Tensor? phy2log, int[] options, {_VALID}) -> Tensor"
 )
+def _count_picks(
+    topk_ids: Tensor,
+    phy2log: Tensor | None,
+    options: Sequence[int],
+    num_valid: Tensor | None,
+    max_valid: int | None,
+) -> Tensor:
+    """With `phy2log`, the counts are signed."""
+    inputs = {"the balancer": phy2log, "topk_ids": topk_ids, "num_valid": num_valid}
+    check_same_device("Balancer.count", **inputs)
+    return topk_ids.new_empty(options[1] + (phy2log is not None), dtype=torch.int32)
+
+
+@op_without_gradient(f"_plan_quotas(Tensor counts, {_SETUP}) -> Tensor")
+def _plan_quotas(counts: Tensor, phy2log: Tensor, options: Sequence[int]) -> Tensor:
+    check_same_device("Balancer.plan", **{"the balancer": phy2log}, counts=counts)
+    return counts.new_empty((*counts.shape[:-1], len(phy2log)), dtype=torch.int32)
+
+
+@op_without_gradient(f"_dispatch_picks({_DISPATCH}) -> Tensor")
 def _dispatch_picks(
     topk_ids: Tensor,
-    counts: Tensor,
-    tables: Tensor,
-    num_ranks: int,
-    num_slots: int,
-    num_experts: int,
+    counts: Tensor | None,
+    source: int,
+    phy2log: Tensor,
+    options: Sequence[int],
     rank: int,
-    alone: bool,
-    num_valid: Tensor | None = None,
-    max_valid: int | None = None,
+    num_valid: Tensor | None,
+    max_valid: int | None,
 ) -> Tensor:
     inputs = {"topk_ids": topk_ids, "counts_by_rank": counts, "num_valid": num_valid}
-    check_same_device("Balancer.dispatch", **{"the balancer": tables}, **inputs)
+    check_same_device("Balancer.dispatch", **{"the balancer": phy2log}, **inputs)
     return topk_ids.new_empty(topk_ids.shape)
+
+
+@op_without_gradient(f"_route_picks({_DISPATCH}) -> (Tensor, Tensor, Tensor, Tensor)")
+def _route_picks(
+    topk_ids: Tensor,
+    counts: Tensor | None,
+    source: int,
+    phy2log: Tensor,
+    options: Sequence[int],
+    rank: int,
+    num_valid: Tensor | None,
+    max_valid: int | None,
+) -> tuple[Tensor, ...]:
+    slots = _dispatch_picks(topk_ids, counts, source, phy2log, options, rank, num_valid, max_valid)
+    shapes = phy2log.shape, (options[0], len(phy2log) // options[0]), phy2log.shape
+    return slots, *(slots.new_empty(shape, dtype=torch.int32) for shape in shapes)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from lplb_ext._checks import check_int
+from lplb_ext.balance.checks import MAX_EXPERTS
 from lplb_ext.cli.files import Array, read_array
-from lplb_ext.placement.checks import MAX_EXPERTS
 from lplb_ext.placement.rebalance import Cluster, checked_cluster
 
 MAX_PICKS = 2**30  # in a batch; the balancer counts in int32

@@ -9,12 +9,12 @@ from torch import Tensor
 from tqdm import tqdm
 
 from lplb_ext._checks import check_int
+from lplb_ext.balance.checks import checked_placement
 from lplb_ext.balance.imbalance import barrier_imbalance, even_imbalance, exact_imbalance
 from lplb_ext.cli.files import check_output, read_array
 from lplb_ext.cli.loads import MAX_PICKS, Load, cluster_of, read_load
 from lplb_ext.cli.place import PLACEMENT_KEY
 from lplb_ext.cli.report import Report, check_can_plot
-from lplb_ext.placement.checks import checked_placement
 from lplb_ext.placement.rebalance import Cluster, place, place_like_eplb
 
 _BATCHES_AT_ONCE = 64  # each has its own dense LP

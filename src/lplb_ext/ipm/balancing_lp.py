@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lplb_ext.placement.checks import EMPTY_SLOT, checked_placement
+from lplb_ext.balance.checks import EMPTY_SLOT, checked_placement
 
 _ARTIFICIAL_COST = 1000
 

@@ -1,5 +1,6 @@
 """Balancer behind the two calls that SGLang makes in each layer."""
 
+import os
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -7,7 +8,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lplb_ext.balance.balancer import Balancer, NumValid, all_gather
+from lplb_ext.balance.balancer import Balancer, NumValid
+from lplb_ext.balance.checks import MAX_COUNT
+from lplb_ext.balance.exchange import CollectiveExchange
+from lplb_ext.balance.ops import SIGNED
 
 
 class GroupCoordinator(Protocol):
@@ -22,9 +26,34 @@ class ExchangedCounts:
     """What `solve` hands to `dispatch_probability`, in the place of SGLang's probabilities."""
 
     balancer: Balancer
-    counts_by_rank: Tensor
+    signed_counts: Tensor  # a row for each member of the group
     rank: int
     num_valid: NumValid
+
+    @property
+    def counts_by_rank(self) -> Tensor:
+        """(ranks, experts). Without a group, the other ranks have no picks."""
+        missing = self.balancer.num_ranks - len(self.signed_counts)
+        return pad(self.signed_counts, (0, -1, 0, missing))
+
+
+class _CoordinatorExchange:
+    """Plain torch.distributed is off while SGLang captures a graph."""
+
+    def __init__(self, group: GroupCoordinator) -> None:
+        self.group, self.rank = group, group.rank_in_group
+
+    def gather(self, counts: Tensor) -> Tensor:
+        rows = counts.new_empty(self.group.world_size * len(counts))
+        self.group.all_gather_into_tensor(rows, counts)
+        return rows.view(self.group.world_size, -1)
+
+
+def _tile_from_environment() -> int:
+    text = os.environ.get("LPLB_SGLANG_TILE", "").strip() or "1"
+    if not text.isdecimal() or not 1 <= int(text) <= MAX_COUNT:
+        raise ValueError(f"LPLB_SGLANG_TILE is {text!r}, but needs to be a positive int")
+    return int(text)
 
 
 # By the address and sizes of a layer's phy2log. An entry holds that tensor, so that its address is
@@ -50,39 +79,27 @@ class LPLBSolver:
         allreduce_group: "dist.ProcessGroup | None" = None,
     ) -> None:
         experts = len(log2phy)  # its rows may be cut down to the nearest copy
-        key = phy2log.device, phy2log.data_ptr(), phy2log.shape, experts, num_gpus
+        tile = _tile_from_environment()
+        key = phy2log.device, phy2log.data_ptr(), phy2log.shape, experts, num_gpus, tile
         if key in _balancers:
             _balancers[key][1].update(phy2log)
         else:
-            _balancers[key] = phy2log, Balancer(phy2log, num_gpus, num_experts=experts)
+            _balancers[key] = phy2log, Balancer(phy2log, num_gpus, num_experts=experts, tile=tile)
         self.balancer = _balancers[key][1]
         self.ep_group, self.allreduce_group = ep_group, allreduce_group
-        self._rank, self._members = 0, 1
+        self._exchange: CollectiveExchange | _CoordinatorExchange | None = None
         if allreduce_group is not None:
-            self._rank = dist.get_rank(allreduce_group)
-            self._members = dist.get_world_size(allreduce_group)
+            self._exchange = CollectiveExchange(allreduce_group)
         elif ep_group is not None:
-            self._rank, self._members = ep_group.rank_in_group, ep_group.world_size
+            self._exchange = _CoordinatorExchange(ep_group)
 
     def solve(self, topk_ids: Tensor, num_valid: NumValid = None) -> ExchangedCounts:
         """Counts and exchanges. Every rank must call, also with no rows."""
-        counts = self.balancer.count(topk_ids, num_valid)
-        by_rank = self._exchange(counts).view(self._members, -1)
-        # Without a group, or after elastic scaling, the members are not the placement's ranks.
-        if missing := self.balancer.num_ranks - self._members:
-            by_rank = pad(by_rank, (0, 0, 0, missing))
-        return ExchangedCounts(self.balancer, by_rank, self._rank, num_valid)
-
-    def _exchange(self, counts: Tensor) -> Tensor:
-        gathered = counts.new_empty(self._members * len(counts))
-        if self.allreduce_group is not None:
-            all_gather(gathered, counts, group=self.allreduce_group)
-        elif self.ep_group is not None:
-            # Plain torch.distributed is off while SGLang captures a graph.
-            self.ep_group.all_gather_into_tensor(gathered, counts)
-        else:
-            return counts
-        return gathered
+        counts = self.balancer._count(topk_ids, num_valid, signed=True)
+        if self._exchange is None:
+            return ExchangedCounts(self.balancer, counts[None], 0, num_valid)
+        rows = self._exchange.gather(counts)
+        return ExchangedCounts(self.balancer, rows, self._exchange.rank, num_valid)
 
 
 def dispatch_probability(
@@ -98,4 +115,5 @@ def dispatch_probability(
             f"log2phy_prob is a {type(solved).__name__}, but needs to be the result of "
             "lplb_ext.sglang.LPLBSolver.solve"
         )
-    return solved.balancer.dispatch(topk_ids, solved.counts_by_rank, solved.rank, solved.num_valid)
+    counts, rank = solved.signed_counts, solved.rank
+    return solved.balancer._dispatch(topk_ids, counts, SIGNED, rank, solved.num_valid)

@@ -8,6 +8,7 @@ from torch import Tensor
 from lplb_ext._checks import check_int
 
 MAX_RANKS, MAX_EXPERTS, MAX_SLOTS = 512, 2048, 4096
+MAX_COUNT = 2**31 - 1
 EMPTY_SLOT = -1
 
 
@@ -23,6 +24,8 @@ def checked_placement(
     """
     if not isinstance(phy2log, Tensor):
         phy2log = torch.as_tensor(phy2log, device="cpu")
+    if phy2log.is_meta:
+        raise ValueError("phy2log is on meta, but needs values: give a list, or a CPU tensor")
     if phy2log.dim() != 1 or num_slots not in (None, len(phy2log)):
         raise ValueError(
             f"phy2log has shape {tuple(phy2log.shape)}, but needs ({num_slots or 'slots'},)"

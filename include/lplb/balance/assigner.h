@@ -1,0 +1,138 @@
+// Assigning: one rank's ids and the quotas in, a slot for each pick out. For both devices.
+//
+// Each holder of a split first keeps its own picks, as far as its quota allows. All other picks
+// stand in one queue, by rank and then by position, and fill what is left of the quotas in order.
+// Invariant: a rank's stretch of that queue follows from the counts alone. So all quotas are met,
+// and every rank knows what each other one sends it, with no more talk.
+#pragma once
+
+#include "lplb/balance/copies.h"
+
+namespace lplb::balance {
+
+// Of one split, for this rank. A pick's "ordinal" is the number of earlier picks of its expert
+// here.
+struct alignas(16) Share {
+  uint32_t kept;   // the ordinals below this stay on this rank
+  uint32_t shift;  // from any other ordinal to its place in the queue
+  int own_slot;
+  uint32_t first_ordinal;  // for the caller, who counts them
+};
+
+// The functions stand in the order of their use. Each needs those before it done for every index.
+class Assigner {
+ public:
+  // `earlier` has each expert's picks on lower ranks.
+  LPLB_HOST_DEVICE Assigner(Arena& arena, const DispatchArguments& arguments, const Copies& copies,
+                            const uint32_t* quotas, const uint32_t* earlier)
+      : shares(arena.take<Share>(copies.shape.max_splits())),
+        a_(arguments),
+        c_(copies),
+        quotas_(quotas),
+        earlier_(earlier),
+        kept_(arena.take<uint32_t>(c_.shape.max_edges())),
+        queued_(arena.take<uint32_t>(c_.shape.max_edges())),
+        arriving_(arena.take<uint32_t>(c_.shape.slots)) {}
+
+  // These two need no quotas yet.
+  LPLB_HOST_DEVICE void read_holders_picks(int at) const {
+    const Edge edge = c_.edges[at];
+    kept_[at] = a_.by_rank(edge.rank(), c_.splits[edge.split()].expert);
+  }
+
+  // For the traffic only. `place` is that of a slot among this rank's.
+  LPLB_HOST_DEVICE void sum_arriving(int place) const {
+    const int per_rank = c_.shape.per_rank.value(),
+              expert = c_.expert_in[a_.rank * per_rank + place];
+    uint32_t sum = 0;
+    LPLB_ROLLED
+    for (int first = 0; first < c_.shape.ranks; first += kLoadsInFlight) {
+      uint32_t counts[kLoadsInFlight];
+      for (int k = 0; k < kLoadsInFlight; ++k)
+        counts[k] = expert < 0 ? 0 : a_.by_rank(first + k, expert);
+      for (int k = 0; k < kLoadsInFlight; ++k)
+        if (first + k < c_.shape.ranks)
+          arriving_[(first + k) * per_rank + place] = sum += counts[k];
+    }
+  }
+
+  LPLB_HOST_DEVICE void find_share(int index, uint32_t first_ordinal) const {
+    const Split split = c_.splits[index];
+    Share share{0, earlier_[split.expert], -1, first_ordinal};
+    uint32_t all_kept = 0, all_queued = 0;
+    LPLB_ROLLED
+    for (int at = split.begin; at < split.end; ++at) {
+      const Edge edge = c_.edges[at];
+      const uint32_t quota = quotas_[edge.slot()], kept = least(quota, kept_[at]);
+      if (edge.rank() <= a_.rank) share.shift -= kept;
+      if (edge.rank() == a_.rank) share.kept = kept, share.own_slot = edge.slot();
+      kept_[at] = all_kept += kept, queued_[at] = all_queued += quota - kept;
+    }
+    shares[index] = share;
+  }
+
+  // A pick that is not split needs no more than this.
+  template <class Id>
+  LPLB_HOST_DEVICE Expert look_up(Id id) const {
+    const Shape& shape = c_.shape;
+    if (is_routed(id, shape.experts)) return c_.experts[id];
+    const bool is_shared = is_routed(id, shape.experts + a_.shared_experts);
+    return Expert::of(is_shared ? shape.slots + id - shape.experts : -1, -1);
+  }
+
+  // Picks that the counts do not have stand at the queue's last place.
+  LPLB_HOST_DEVICE int slot_of(int index, const Share& share, uint32_t ordinal) const {
+    if (ordinal < share.kept) return share.own_slot;
+    const Split split = c_.splits[index];
+    const uint32_t place = least(ordinal + share.shift, queued_[split.end - 1] - 1);
+    const auto is_past = [&](int at) { return place < queued_[at]; };
+    return c_.edges[first_where(split.begin, split.end - 1, is_past)].slot();
+  }
+
+  // `sent` and `received` both have an entry for each index below the number of slots.
+  LPLB_HOST_DEVICE void write_sent(int slot) const {
+    const int expert = a_.traffic.phy2log[slot] = c_.expert_in[slot];
+    const uint32_t before = expert < 0 ? 0 : earlier_[expert];
+    const uint32_t count = expert < 0 ? 0 : a_.by_rank(a_.rank, expert);
+    a_.traffic.sent[slot] = picks_for(slot, a_.rank, before, before + count);
+  }
+  LPLB_HOST_DEVICE void write_received(int index) const {
+    const int per_rank = c_.shape.per_rank.value(), sender = c_.shape.rank_of(index);
+    const uint32_t before = sender ? arriving_[index - per_rank] : 0;
+    a_.traffic.received[index] =
+        picks_for((a_.rank - sender) * per_rank + index, sender, before, arriving_[index]);
+  }
+
+  Share* const shares;
+
+ private:
+  static constexpr int kLoadsInFlight = 8;
+
+  // The sender has the picks from `begin` to `end` of the slot's expert, counted over all ranks.
+  LPLB_HOST_DEVICE uint32_t picks_for(int slot, int sender, uint32_t begin, uint32_t end) const {
+    if (c_.expert_in[slot] < 0) return 0;
+    const Expert expert = c_.experts[c_.expert_in[slot]];
+    if (expert.split() < 0) return expert.slot() == slot ? end - begin : 0;
+    const Split split = c_.splits[expert.split()];
+    const int at = c_.edge_from(split, c_.shape.rank_of(slot)), next = c_.edge_from(split, sender);
+    if (c_.edges[at].slot() != slot) return 0;
+    const auto before = [&](const uint32_t* sums, int i) {
+      return i > split.begin ? sums[i - 1] : 0;
+    };
+    const bool holds = next < split.end && c_.edges[next].rank() == sender;
+    const uint32_t kept_before = before(kept_, next), kept_after = before(kept_, next + holds);
+    const uint32_t first = greatest(begin - kept_before, before(queued_, at));
+    const uint32_t last = least(end - kept_after, queued_[at]);
+    return (at == next ? kept_after - kept_before : 0) + (last > first ? last - first : 0);
+  }
+
+  const DispatchArguments& a_;
+  const Copies c_;
+  const uint32_t *const quotas_, *const earlier_;
+  // Running sums over each split's edges: of the picks that holders keep, and of those from the
+  // queue. At first `kept_` has all of a holder's own picks.
+  uint32_t *const kept_, *const queued_;
+  uint32_t* const arriving_;  // running sums over the ranks, of each own slot's expert
+};
+
+}  // namespace lplb::balance

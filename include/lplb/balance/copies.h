@@ -1,0 +1,181 @@
+// Where each expert's copies are: an index of the placement, for any Team.
+//
+// Every call builds it from phy2log, so it cannot be stale. Each slot marks its rank in its
+// expert's set of holders. Counting the bits below one then numbers things in a fixed order, with
+// no sort.
+//
+// A "split" is an expert that several ranks hold, and an "edge" joins it to one of them. A rank
+// that has an edge is "linked", and its number among those is its "node". Of two copies on one rank
+// only the first is used: a second would move no load and halve a matrix product.
+#pragma once
+
+#include "lplb/balance/inputs.h"
+#include "lplb/common/arena.h"
+#include "lplb/common/require.h"
+
+namespace lplb::balance {
+
+// The slot has the highest bits, so the lower of two edges is the first copy.
+struct Edge {
+  static_assert(kMaxSlots == 1 << 12 && kMaxRanks == 1 << 9 && kMaxExperts == 1 << 11);
+
+  LPLB_HOST_DEVICE static Edge of(uint32_t slot, uint32_t rank, uint32_t split) {
+    return {slot << 20 | rank << 11 | split};
+  }
+  LPLB_HOST_DEVICE int slot() const { return bits >> 20; }
+  LPLB_HOST_DEVICE int rank() const { return (bits >> 11) % kMaxRanks; }
+  LPLB_HOST_DEVICE int split() const { return bits % kMaxExperts; }
+
+  uint32_t bits;
+};
+
+struct Expert {
+  LPLB_HOST_DEVICE static Expert of(int slot, int split) {
+    return {uint32_t(slot) << 16 | uint16_t(split)};
+  }
+  LPLB_HOST_DEVICE int slot() const { return int32_t(bits) >> 16; }  // its first
+  LPLB_HOST_DEVICE int split() const { return int16_t(bits); }       // or -1
+
+  uint32_t bits;
+};
+
+struct alignas(8) Split {
+  LPLB_HOST_DEVICE int holders() const { return end - begin; }
+
+  uint16_t begin, end;  // its edges, in the order of their ranks
+  uint32_t expert;
+};
+
+struct Copies {
+  struct alignas(16) Sizes {
+    int splits, edges, linked;
+  };
+
+  LPLB_HOST_DEVICE Copies(Arena& arena, const Shape& shape)
+      : shape(shape),
+        sizes(arena.take<Sizes>(1)),
+        expert_in(arena.take<int16_t>(shape.slots)),
+        experts(arena.take<Expert>(shape.experts)),
+        splits(arena.take<Split>(shape.max_splits())),
+        edges(arena.take<Edge>(shape.max_edges())),
+        node_of(arena.take<uint16_t>(shape.ranks)),
+        rank_of_node(arena.take<uint16_t>(shape.ranks)) {}
+
+  // The first of a split's edges whose rank is at least `rank`, or their end.
+  LPLB_HOST_DEVICE int edge_from(Split split, int rank) const {
+    return first_where(split.begin, split.end, [&](int at) { return edges[at].rank() >= rank; });
+  }
+
+  Shape shape;
+  Sizes* sizes;
+  int16_t* expert_in;  // each slot, or -1
+  Expert* experts;
+  Split* splits;  // in the order of their experts
+  Edge* edges;
+  uint16_t *node_of, *rank_of_node;
+};
+
+// Its memory is free again once build() has ended.
+class CopiesBuilder {
+ public:
+  LPLB_HOST_DEVICE CopiesBuilder(Arena& arena, const Copies& copies)
+      : c_(copies),
+        words_(ceil_div(c_.shape.ranks, 32)),
+        holders_(arena.take<uint32_t>(c_.shape.experts * words_)),
+        is_split_(arena.take<uint32_t>(kMaxExperts / 32 + kMaxRanks / 32)),
+        is_linked_(is_split_ + kMaxExperts / 32),
+        first_edge_(arena.take<uint16_t>(c_.shape.experts)) {}
+
+  // A barrier must come between this and build().
+  template <class Team>
+  LPLB_HOST_DEVICE void clear(const Team& team) const {
+    team.each(c_.shape.experts * words_, [&](int i) { holders_[i] = 0; });
+    team.each(kMaxExperts / 32 + kMaxRanks / 32, [&](int i) { is_split_[i] = 0; });
+    team.each(c_.shape.experts, [&](int expert) { c_.experts[expert] = Expert::of(-1, -1); });
+    team.each(c_.shape.max_edges(), [&](int at) { c_.edges[at] = {~0u}; });
+    team.each(1, [&](int) { *c_.sizes = {}; });
+  }
+
+  // Has barriers inside, but none at its end.
+  template <class Team, class Int>
+  LPLB_HOST_DEVICE void build(const Team& team, const Int* phy2log) const {
+    team.each(c_.shape.slots, [&](int slot) { mark(team, slot, phy2log[slot]); });
+    team.sync();
+    team.each(c_.shape.experts, [&](int expert) { reserve_edges(team, expert); });
+    team.sync();
+    team.each(c_.shape.slots, [&](int slot) { add_edge(team, slot); });
+    team.each(c_.shape.ranks, [&](int rank) { number_rank(rank); });
+  }
+
+ private:
+  template <class Team>
+  LPLB_HOST_DEVICE void mark(const Team& team, int slot, int64_t expert) const {
+    const bool is_held = is_routed(expert, c_.shape.experts);
+    require(is_held || expert == -1, "Balancer: phy2log holds a number that is no expert");
+    c_.expert_in[slot] = is_held ? expert : -1;
+    if (!is_held) return;
+    team.lower(c_.experts[expert].bits, Expert::of(slot, -1).bits);
+    insert(team, holders_of(expert), c_.shape.rank_of(slot));
+  }
+
+  // The runs of edges may lie in any order, since no result depends on that.
+  template <class Team>
+  LPLB_HOST_DEVICE void reserve_edges(const Team& team, int expert) const {
+    const uint32_t* const holders = holders_of(expert);
+    const int count = count_words(holders, words_);
+    require(count, "Balancer: phy2log leaves an expert without a slot");
+    if (count < 2) return;
+    first_edge_[expert] = team.add(c_.sizes->edges, count);
+    team.add(c_.sizes->splits, 1);
+    insert(team, is_split_, expert);
+    LPLB_ROLLED
+    for (int word = 0; word < words_; ++word) team.set_bits(is_linked_[word], holders[word]);
+  }
+
+  template <class Team>
+  LPLB_HOST_DEVICE void add_edge(const Team& team, int slot) const {
+    const int expert = c_.expert_in[slot], rank = c_.shape.rank_of(slot);
+    if (expert < 0 || !contains(is_split_, expert)) return;
+    const int split = count_below(is_split_, expert), order = count_below(holders_of(expert), rank);
+    const int begin = first_edge_[expert];
+    const Edge edge = Edge::of(slot, rank, split);
+    // Of two copies on the first holder, only one finds no edge there yet.
+    if (team.lower(c_.edges[begin + order].bits, edge.bits) != ~0u || order) return;
+    const int end = begin + count_words(holders_of(expert), words_);
+    c_.splits[split] = {uint16_t(begin), uint16_t(end), uint32_t(expert)};
+    c_.experts[expert] = Expert::of(c_.experts[expert].slot(), split);
+  }
+
+  LPLB_HOST_DEVICE void number_rank(int rank) const {
+    const int node = count_below(is_linked_, rank);
+    const bool is_linked = contains(is_linked_, rank);
+    if (is_linked) c_.node_of[rank] = node, c_.rank_of_node[node] = rank;
+    if (rank == c_.shape.ranks - 1) c_.sizes->linked = node + is_linked;
+  }
+
+  LPLB_HOST_DEVICE uint32_t* holders_of(int expert) const { return holders_ + expert * words_; }
+
+  template <class Team>
+  LPLB_HOST_DEVICE static void insert(const Team& team, uint32_t* set, unsigned index) {
+    team.set_bits(set[index / 32], 1u << index % 32);
+  }
+  LPLB_HOST_DEVICE static bool contains(const uint32_t* set, unsigned index) {
+    return set[index / 32] >> index % 32 & 1;
+  }
+  LPLB_HOST_DEVICE static int count_words(const uint32_t* set, int words) {
+    int count = 0;
+    LPLB_ROLLED
+    for (int word = 0; word < words; ++word) count += count_bits(set[word]);
+    return count;
+  }
+  LPLB_HOST_DEVICE static int count_below(const uint32_t* set, unsigned index) {
+    return count_words(set, index / 32) + count_bits(set[index / 32] & ~(~0u << index % 32));
+  }
+
+  const Copies c_;
+  const int words_;  // in a set of ranks
+  uint32_t *const holders_, *const is_split_, *const is_linked_;
+  uint16_t* const first_edge_;
+};
+
+}  // namespace lplb::balance

@@ -1,0 +1,205 @@
+// Planner's Graph on one warp, for a "narrow" placement: at most 64 splits and 64 linked ranks.
+//
+// Sets of nodes and of splits are words, so a level of the search is two ballots. A lane stands for
+// kWords nodes and as many splits, and keeps their sets and steps in registers.
+#pragma once
+
+#include <type_traits>
+
+#include "lplb/balance/planner.h"
+#include "lplb/common/block_team.cuh"
+
+namespace lplb::balance {
+
+constexpr int kNarrow = 64;
+
+// The edges of a narrow placement, as WarpGraph reads them. The whole block fills it.
+struct Incidence {
+  struct alignas(8) Set {
+    uint32_t words[kNarrow / 32];
+  };
+  struct alignas(8) Target {
+    Edge edge;
+    int has_choice;
+  };
+  struct Sets {
+    Set nodes_of[kNarrow], splits_of[kNarrow];
+  };
+  struct Tables {
+    Edge edges[kNarrow][kNarrow + 1];  // by split and node; odd, to spread the banks
+    Target targets[kNarrow];           // of each split, in this round
+  };
+
+  __device__ __forceinline__ static bool fits(Copies::Sizes sizes, int most = kNarrow) {
+    return sizes.linked <= most && sizes.splits <= most;
+  }
+
+  // A barrier must come between this and fill().
+  __device__ __forceinline__ void clear(const BlockTeam& team) const {
+    team.each(kNarrow, [&](int i) { sets->nodes_of[i] = sets->splits_of[i] = {}; });
+  }
+
+  // From the last thread down, since the first ones start the plan meanwhile. No barrier.
+  __device__ __forceinline__ void fill(const Copies& copies) const {
+    const Copies::Sizes sizes = *copies.sizes;
+    if (!fits(sizes)) return;
+#pragma unroll 1
+    for (int at = blockDim.x - 1 - threadIdx.x; at < sizes.edges; at += blockDim.x) {
+      const Edge edge = copies.edges[at];
+      const unsigned split = edge.split(), node = copies.node_of[edge.rank()];
+      tables->edges[split][node] = edge;
+      atomicOr(&sets->nodes_of[split].words[node / 32], 1u << node % 32);
+      atomicOr(&sets->splits_of[node].words[split / 32], 1u << split % 32);
+    }
+  }
+
+  Sets* sets;
+  Tables* tables;
+};
+
+template <int kWords>
+class WarpGraph {
+  using Set = std::conditional_t<kWords == 1, uint32_t, uint64_t>;
+
+ public:
+  __device__ __forceinline__ WarpGraph(const Copies& copies, const Plan& plan,
+                                       const Incidence& incidence)
+      : quotas_(plan.quotas), tables_(*incidence.tables) {
+    const int linked = copies.sizes->linked;
+    each_word([&](int w) {
+      rank_[w] = item(w) < linked ? copies.rank_of_node[item(w)] : -1;
+      holders_[w] = *reinterpret_cast<const Set*>(&incidence.sets->nodes_of[item(w)]);
+      Set rest = held_[w] = *reinterpret_cast<const Set*>(&incidence.sets->splits_of[item(w)]);
+#pragma unroll
+      for (int k = 0; k < kEdgesAtHand; ++k, rest &= rest - 1)
+        at_hand_[w][k] = rest ? edge_of(first(rest), w) : k ? at_hand_[w][0] : Edge{};
+      not_at_hand_[w] = rest;
+    });
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void each_rank(Visit visit) const {
+    each_word([&](int w) {
+      if (rank_[w] >= 0) visit(rank_[w]);
+    });
+  }
+
+  template <class IsRoot, class IsSought>
+  __device__ __forceinline__ Found search(IsRoot is_root, IsSought is_sought,
+                                          bool along_empty_edges) {
+    Set usable[kWords];
+    each_word([&](int w) {
+      is_root_[w] = rank_[w] >= 0 && is_root(rank_[w]);
+      const Set edges = carried(w) | (along_empty_edges ? held_[w] : 0);
+      usable[w] = is_root_[w] ? 0 : edges;
+      exits_[w] = next_holders_[w] = 0;
+    });
+    const Set sought = where([&](int w) { return rank_[w] >= 0 && is_sought(rank_[w]); });
+    Set before, reached = roots_ = where([&](int w) { return is_root_[w]; });
+    int level = 0;
+#pragma unroll 1
+    do {
+      ++level, before = reached;
+      const Set splits = where([&](int w) {
+        if (!next_holders_[w]) next_holders_[w] = holders_[w] & reached;
+        return (holders_[w] & reached) != 0;
+      });
+      reached = where([&](int w) {
+        if (!exits_[w]) exits_[w] = usable[w] & splits, level_[w] = level;
+        return is_root_[w] | ((usable[w] & splits) != 0);
+      });
+    } while (((sought & ~reached) != 0) & (reached != before));
+    return {level, !(sought & ~reached)};
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void each_unreached(Visit visit) const {
+    each_word([&](int w) {
+      if (rank_[w] >= 0 && !is_root_[w] && !exits_[w]) visit(rank_[w]);
+    });
+  }
+
+  // Lanes without a split or a step read some edge all the same, which saves the branches.
+  __device__ __forceinline__ void find_steps() {
+    each_word([&](int w) {
+      const Set holders = next_holders_[w], roots = holders & roots_;
+      tables_.targets[item(w)] = {tables_.edges[item(w)][any_first(holders)],
+                                  (roots & roots - 1) != 0};
+    });
+    __syncwarp();
+    each_word([&](int w) {
+      const int split = any_first(exits_[w]);
+      const Incidence::Target target = tables_.targets[split];
+      steps_[w] = {edge_of(split, w), target.edge, bool(target.has_choice)};
+      if (!exits_[w]) level_[w] = 0;
+    });
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void each_step(Visit visit) {
+    each_word([&](int w) {
+      if (level_[w]) visit(steps_[w]);
+    });
+  }
+  template <class Visit>
+  __device__ __forceinline__ void each_step_at(int level, Visit visit) {
+    each_word([&](int w) {
+      if (level_[w] == level) visit(steps_[w]);
+    });
+  }
+
+  const WarpTeam team{};
+
+ private:
+  static constexpr int kEdgesAtHand = 4 / kWords;  // of each node, in registers
+
+  __device__ __forceinline__ static int item(int w) { return lane_id() + 32 * w; }
+  __device__ __forceinline__ static int first(Set set) {
+    return (kWords == 1 ? __ffs(set) : __ffsll(set)) - 1;
+  }
+  __device__ __forceinline__ static int any_first(Set set) { return first(set) & 32 * kWords - 1; }
+
+  template <class Visit>
+  __device__ __forceinline__ static void each_word(Visit visit) {
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) visit(w);
+  }
+
+  template <class Test>
+  __device__ __forceinline__ static Set where(Test test) {
+    Set set = 0;
+    each_word([&](int w) { set |= Set(__ballot_sync(kFullWarp, test(w))) << 32 * w; });
+    return set;
+  }
+
+  __device__ __forceinline__ Edge edge_of(int split, int w) const {
+    return tables_.edges[split][item(w)];
+  }
+
+  // The splits that have tiles on a node.
+  __device__ __forceinline__ Set carried(int w) const {
+    Set splits = 0;
+    const auto look_at = [&](Edge edge) {
+      splits |= Set(quotas_[edge.slot()] != 0) << edge.split();
+    };
+#pragma unroll
+    for (const Edge edge : at_hand_[w]) look_at(edge);
+#pragma unroll 1
+    for (Set rest = not_at_hand_[w]; rest; rest &= rest - 1) look_at(edge_of(first(rest), w));
+    return splits & held_[w];
+  }
+
+  const uint32_t* const quotas_;
+  Incidence::Tables& tables_;
+  Set roots_;
+  // Of this lane's nodes. The exits are the splits by which a node's tiles get one level up.
+  int rank_[kWords], level_[kWords];
+  bool is_root_[kWords];
+  Set held_[kWords], not_at_hand_[kWords], exits_[kWords];
+  Edge at_hand_[kWords][kEdgesAtHand];
+  Step steps_[kWords];
+  // Of this lane's splits.
+  Set holders_[kWords], next_holders_[kWords];
+};
+
+}  // namespace lplb::balance
