@@ -6,9 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from benchmarks.measure import Call, data_folder, device_us, print_table, scratch_bytes
 from lplb_ext import Balancer
+from lplb_ext.balance.ops import SIGNED
 from tests.judge.loads import (
     SETUPS,
     TIMED_LAYER,
@@ -39,14 +41,28 @@ def plan(case: Case) -> Call:
     return partial(Balancer(case.phy2log, case.ranks).cuda().plan, counts)
 
 
-def route(case: Case, tokens: int) -> Call:
-    """Every rank draws `tokens` tokens from the case's load. The last rank is timed."""
+def batch(case: Case, tokens: int) -> tuple[Tensor, Tensor]:
+    """Every rank draws `tokens` tokens from the case's load: the last one's ids, and all counts."""
     rng = np.random.default_rng(0)
     counts = rng.multinomial(tokens * TOP_K, case.counts / case.counts.sum(), size=case.ranks)
     ids = rng.permutation(np.repeat(np.arange(len(case.counts)), counts[-1])).reshape(-1, TOP_K)
-    ids, counts = (torch.tensor(v, dtype=torch.int32, device="cuda") for v in (ids, counts))
-    balancer = Balancer(case.phy2log, case.ranks).cuda()
-    return lambda: (balancer.count(ids), balancer.dispatch(ids, counts, case.ranks - 1))
+    return tuple(torch.tensor(v, dtype=torch.int32, device="cuda") for v in (ids, counts))
+
+
+def route(case: Case, tokens: int, *, whole: bool = False, **options: object) -> Call:
+    """The launches of a call of the module on the last rank, or with `whole` those of `route`."""
+    (ids, counts), rank = batch(case, tokens), case.ranks - 1
+    balancer = Balancer(case.phy2log, case.ranks, **options).cuda()
+    signed = torch.cat([counts, counts.new_zeros(case.ranks, 1)], 1)
+    op = torch.ops.lplb._route_picks if whole else torch.ops.lplb._dispatch_picks
+    return lambda: (
+        balancer._count(ids, None, signed=True),
+        op(ids, signed, SIGNED, *balancer._setup(), rank, None, None),
+    )
+
+
+def lookup(case: Case, tokens: int) -> Call:
+    return partial(Balancer(case.phy2log, case.ranks).cuda().lookup, batch(case, tokens)[0])
 
 
 def timings(layers: list[Case]) -> list[str]:

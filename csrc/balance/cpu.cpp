@@ -9,8 +9,7 @@
 #include "common/owned.h"
 #include "common/serial_team.h"
 #include "lplb/balance/assigner.h"
-#include "lplb/balance/list_graph.h"
-#include "lplb/balance/ties.h"
+#include "lplb/balance/planner.h"
 #include "lplb/balance/totals.h"
 
 namespace lplb::balance {
@@ -19,46 +18,39 @@ namespace {
 constexpr SerialTeam kTeam;
 
 // The caller fills plan.totals, and run() the quotas.
-struct SerialPlanner {
+struct SerialPlanner : Planner {
   SerialPlanner(Arena& arena, const Setup& setup)
-      : copies(arena, setup.shape),
-        plan(arena, setup),
-        builder(arena, copies),
-        rooms(arena, setup.shape),
-        queues(arena, setup.shape),
-        ties(arena, copies, plan) {}
+      : Planner(arena, setup), rooms(arena, setup.shape), queues(arena, setup.shape) {
+    arena.end_sharing();
+  }
 
   void index(const Setup& setup) const {
-    builder.clear(kTeam);
-    builder.build(kTeam, setup.phy2log);
+    clear(kTeam);
+    builder.find_holders(kTeam, setup.phy2log);
   }
 
-  void run() const {
-    plan.clear(kTeam, copies.shape);
-    plan.start(kTeam, copies);
-    ListGraph graph(kTeam, copies, plan, queues);
-    Planner(graph, copies, plan, rooms).run();
-    if (!plan.counts_picks()) ties.run(kTeam);
+  void run(const Setup& setup) const {
+    index(setup);
+    prepare(kTeam);
+    Planner::run(kTeam, [&] {
+      ListGraph graph(kTeam, copies, plan, queues);
+      FlowPlanner(graph, copies, plan, rooms).run();
+    });
   }
 
-  const Copies copies;
-  const Plan plan;
-  const CopiesBuilder builder;
   const Rooms rooms;
   const Queues queues;
-  const TieBreaker ties;
 };
 
 void assign_slots(const DispatchArguments& arguments, const Assigner& assigner) {
   const int64_t valid = arguments.picks.valid_size();
+  std::vector<uint32_t> ordinals(arguments.setup.shape.max_splits());
   arguments.picks.ids.visit([&](auto* ids) {
     auto* const slots = static_cast<std::decay_t<decltype(*ids)>*>(arguments.slots);
     for (int64_t at = 0; at < valid; ++at) {
       const Expert expert = assigner.look_up(ids[at]);
-      slots[at] = expert.slot();
-      if (expert.split() < 0) continue;
-      Share& share = assigner.shares[expert.split()];
-      slots[at] = assigner.slot_of(expert.split(), share, share.first_ordinal++);
+      const int split = expert.split();
+      slots[at] = split < 0 ? expert.slot() : assigner.slot_of(split, ordinals[split]++);
     }
     std::fill(slots + valid, slots + arguments.picks.size(), -1);
   });
@@ -87,12 +79,11 @@ void run_on_cpu(const PlanArguments& arguments) {
   torch::stable::parallel_for(0, arguments.batch, 1, [&](int64_t begin, int64_t end) {
     const Owned<SerialPlanner> owned(arguments.setup);
     const SerialPlanner& planner = owned.arrays;
-    planner.index(arguments.setup);
     for (int64_t index = begin; index < end; ++index) {
       for (int expert = 0; expert < shape.experts; ++expert)
         planner.plan.totals[expert] =
             as_count(arguments.counts[index * arguments.counts_stride + expert]);
-      planner.run();
+      planner.run(arguments.setup);
       std::copy_n(planner.plan.quotas, shape.slots, arguments.quotas + index * shape.slots);
     }
   });
@@ -106,14 +97,13 @@ void run_on_cpu(const DispatchArguments& arguments) {
   kTeam.each(arguments.by_rank.rows, [&](int row) { check_signature(arguments, row); });
   for (int expert = 0; expert < shape.experts; ++expert)
     add_counts(kTeam, arguments, expert, 0, 1, planner.plan.totals, earlier.data());
-  planner.index(arguments.setup);
-  planner.run();
+  planner.run(arguments.setup);
 
   const uint32_t* const on_lower_ranks = earlier.data();
   const Owned<Assigner> owned(arguments, planner.copies, planner.plan.quotas, on_lower_ranks);
   const Assigner& assigner = owned.arrays;
   kTeam.each(planner.copies.sizes->edges, [&](int at) { assigner.read_holders_picks(at); });
-  kTeam.each(planner.copies.sizes->splits, [&](int split) { assigner.find_share(split, 0); });
+  kTeam.each(planner.copies.sizes->splits, [&](int split) { assigner.find_share(split); });
   assign_slots(arguments, assigner);
   if (!arguments.traffic.sent) return;
   kTeam.each(shape.per_rank.value(), [&](int place) { assigner.sum_arriving(place); });

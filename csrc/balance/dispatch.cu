@@ -6,23 +6,23 @@
 namespace lplb::balance {
 namespace {
 
-constexpr int kThreads = 1024;
-constexpr int kRoundsForOneBlock = 3;  // of 32 picks a warp; up to this, a cluster saves nothing
+constexpr int kRoundsForOneBlock = 4;  // of 32 picks a warp; up to this, a cluster saves nothing
 
 }  // namespace
 
 cudaError_t launch(const DispatchArguments& arguments, cudaStream_t stream) {
-  LaidOut<DispatchParams> params{{arguments, kThreads / 32 - 1}};
+  LaidOut<DispatchParams> params{{arguments, kRoutingThreads / 32}};
   int& routing_warps = params.arguments.routing_warps;
   size_t bytes;
-  while ((bytes = params.lay_out<BlockDispatcher<kThreads>>()) > kMaxSharedBytes &&
-         routing_warps > 1)
+  while ((bytes = params.lay_out<BlockDispatcher>()) > kMaxSharedBytes && routing_warps > 1)
     --routing_warps;
   const int64_t rounds = ceil_div(arguments.picks.size(), 32 * routing_warps);
   const int blocks =
       rounds <= kRoundsForOneBlock ? 1 : std::min<int64_t>(rounds, kMaxClusterBlocks);
   params.arguments.stretch = 32 * ceil_div(rounds, blocks);
-  return lplb::launch<dispatch_kernel<kThreads>>({blocks, kThreads, bytes, true}, stream, params);
+  if (blocks == 1 && rounds) routing_warps = ceil_div(arguments.picks.size(), 32 * rounds);
+  return lplb::launch<dispatch_kernel<BlockDispatcher>>({blocks, kDispatchThreads, bytes, true},
+                                                        stream, params);
 }
 
 }  // namespace lplb::balance

@@ -9,6 +9,21 @@
 namespace lplb {
 
 struct SerialTeam {
+  template <class T, int kMost>
+  class Own {
+   public:
+    explicit Own(int size) : size_(size) {}
+    int size() const { return size_; }
+    template <class Visit>
+    void each(Visit visit) {
+      for (int i = 0; i < size_; ++i) visit(i, elements_[i]);
+    }
+
+   private:
+    const int size_;
+    T elements_[kMost];
+  };
+
   template <class Visit>
   void each(int count, Visit visit) const {
     for (int i = 0; i < count; ++i) visit(i);
@@ -34,6 +49,9 @@ struct SerialTeam {
   static uint32_t set_bits(uint32_t& target, uint32_t bits) {
     return std::exchange(target, target | bits);
   }
+  static uint32_t swap(uint32_t& target, uint32_t value) { return std::exchange(target, value); }
+  static void add_all(uint32_t& target, uint32_t mine) { add(target, mine); }
+  static void raise_all(uint32_t& target, uint32_t mine) { raise(target, mine); }
 };
 
 }  // namespace lplb

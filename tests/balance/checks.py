@@ -95,6 +95,28 @@ def random_case(ranks, per_rank, experts, picks, seed, empty_share=0.0, hot_shar
     return Case(phy2log, ranks, draw(weights, picks, seed))
 
 
+def forest_case(ranks, picks, seed):
+    """Trees of ranks. Most get one further split, which closes a cycle, and some get two."""
+    rng = np.random.default_rng(seed)
+    splits = []
+    for tree in np.array_split(rng.permutation(ranks), rng.integers(1, min(ranks, 3) + 1)):
+        joined, reach = 1, rng.choice([1, 3, ranks])
+        while joined < len(tree):
+            new = tree[joined : joined + rng.choice([1, 1, 2, 5])]
+            splits.append([rng.choice(tree[:joined][-reach:]), *new])
+            joined += len(new)
+        splits += [rng.choice(tree, 2) for _ in range(rng.choice([0, 1, 1, 1, 2]))]
+    held = [[len(splits) + rank] for rank in range(ranks)]
+    for expert, holders in enumerate(splits):
+        for rank in holders:
+            held[rank].append(expert)
+    per_rank = max(map(len, held))
+    phy2log = np.ravel([rng.permutation(row + [-1] * (per_rank - len(row))) for row in held])
+    weights = rng.lognormal(sigma=rng.choice([0.01, 0.3, 2]), size=len(splits) + ranks)
+    weights[: len(splits)] *= rng.choice([0.1, 1, 10, 1000])
+    return Case(phy2log, ranks, draw(weights, picks, seed))
+
+
 @st.composite
 def random_cases(draw, max_ranks=100):
     ranks, per_rank = draw(st.integers(1, max_ranks)), draw(st.integers(1, 7))

@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from lplb_ext import Balancer
 from tests.balance.checks import (
     assert_optimal,
     assert_plans_optimally,
     balancer_for,
+    forest_case,
     picks_by_expert,
     random_case,
     random_cases,
@@ -17,7 +19,7 @@ from tests.balance.checks import (
 from tests.judge.flow import best_integer_peak
 from tests.judge.loads import SETUPS, Case, cases, chain, greedy_placement, recorded_counts, ring
 
-# One for each planner on the GPU: a warp with one word, a warp with two, and the block.
+# One for each graph of the flow on the GPU: a warp with one word, a warp with two, and the block.
 each_planner = pytest.mark.parametrize("ranks", [8, 48, 100])
 
 
@@ -40,7 +42,20 @@ def test_random_placements(device, case):
     assert_plans_optimally(case, device)
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 31, 32, 33, 63, 64, 65, 320, 512])
+@settings(max_examples=300)
+@given(st.integers(2, 140), st.sampled_from([30, 3000, 10**6, 2**31 - 1]), st.integers(0, 9999))
+def test_forests(device, ranks, picks, seed):
+    assert_plans_optimally(forest_case(ranks, picks, seed), device)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("tile", [1, 16])
+def test_forests_of_each_size(device, tile):
+    for ranks in 3, 20, 40, 70, 128:
+        assert_plans_optimally(forest_case(ranks, 1000 * ranks, seed=ranks), device, tile)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 31, 32, 33, 63, 64, 65, 128, 129, 320, 512])
 def test_rings(device, ranks):
     for seed in range(3):
         assert_plans_optimally(ring(ranks, seed), device)

@@ -40,7 +40,7 @@ def test_rings(device, ranks):
 
 @pytest.mark.sanitize
 @each_dtype
-@pytest.mark.parametrize("picks", [1, 31, 993, 2976, 2977, 5000, 8192, 8193, 100_001])
+@pytest.mark.parametrize("picks", [1, 31, 769, 3072, 3073, 5000, 8192, 8193, 100_001])
 def test_sizes_around_each_change_of_grid(device, dtype, picks):
     case = random_case(3, 20, 40, picks + 100, seed=picks)
     assert_routes_exactly(case, device, deal(case, 0, [60, picks, 40]), dtype)

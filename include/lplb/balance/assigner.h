@@ -10,26 +10,18 @@
 
 namespace lplb::balance {
 
-// Of one split, for this rank. A pick's "ordinal" is the number of earlier picks of its expert
-// here.
-struct alignas(16) Share {
-  uint32_t kept;   // the ordinals below this stay on this rank
-  uint32_t shift;  // from any other ordinal to its place in the queue
-  int own_slot;
-  uint32_t first_ordinal;  // for the caller, who counts them
-};
-
+// A pick's "ordinal" is the number of this rank's earlier picks of its expert.
 // The functions stand in the order of their use. Each needs those before it done for every index.
 class Assigner {
  public:
   // `earlier` has each expert's picks on lower ranks.
   LPLB_HOST_DEVICE Assigner(Arena& arena, const DispatchArguments& arguments, const Copies& copies,
                             const uint32_t* quotas, const uint32_t* earlier)
-      : shares(arena.take<Share>(copies.shape.max_splits())),
-        a_(arguments),
+      : a_(arguments),
         c_(copies),
         quotas_(quotas),
         earlier_(earlier),
+        shares_(arena.take<Share>(c_.shape.max_splits())),
         kept_(arena.take<uint32_t>(c_.shape.max_edges())),
         queued_(arena.take<uint32_t>(c_.shape.max_edges())),
         arriving_(arena.take<uint32_t>(c_.shape.slots)) {}
@@ -56,9 +48,9 @@ class Assigner {
     }
   }
 
-  LPLB_HOST_DEVICE void find_share(int index, uint32_t first_ordinal) const {
+  LPLB_HOST_DEVICE void find_share(int index) const {
     const Split split = c_.splits[index];
-    Share share{0, earlier_[split.expert], -1, first_ordinal};
+    Share share{0, earlier_[split.expert], -1};
     uint32_t all_kept = 0, all_queued = 0;
     LPLB_ROLLED
     for (int at = split.begin; at < split.end; ++at) {
@@ -68,7 +60,7 @@ class Assigner {
       if (edge.rank() == a_.rank) share.kept = kept, share.own_slot = edge.slot();
       kept_[at] = all_kept += kept, queued_[at] = all_queued += quota - kept;
     }
-    shares[index] = share;
+    shares_[index] = share;
   }
 
   // A pick that is not split needs no more than this.
@@ -81,7 +73,8 @@ class Assigner {
   }
 
   // Picks that the counts do not have stand at the queue's last place.
-  LPLB_HOST_DEVICE int slot_of(int index, const Share& share, uint32_t ordinal) const {
+  LPLB_HOST_DEVICE int slot_of(int index, uint32_t ordinal) const {
+    const Share share = shares_[index];
     if (ordinal < share.kept) return share.own_slot;
     const Split split = c_.splits[index];
     const uint32_t place = least(ordinal + share.shift, queued_[split.end - 1] - 1);
@@ -103,10 +96,15 @@ class Assigner {
         picks_for((a_.rank - sender) * per_rank + index, sender, before, arriving_[index]);
   }
 
-  Share* const shares;
-
  private:
   static constexpr int kLoadsInFlight = 8;
+
+  // Of one split, for this rank.
+  struct Share {
+    uint32_t kept;   // the ordinals below this stay on this rank
+    uint32_t shift;  // from any other ordinal to its place in the queue
+    int own_slot;
+  };
 
   // The sender has the picks from `begin` to `end` of the slot's expert, counted over all ranks.
   LPLB_HOST_DEVICE uint32_t picks_for(int slot, int sender, uint32_t begin, uint32_t end) const {
@@ -129,6 +127,7 @@ class Assigner {
   const DispatchArguments& a_;
   const Copies c_;
   const uint32_t *const quotas_, *const earlier_;
+  Share* const shares_;
   // Running sums over each split's edges: of the picks that holders keep, and of those from the
   // queue. At first `kept_` has all of a holder's own picks.
   uint32_t *const kept_, *const queued_;

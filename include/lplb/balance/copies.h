@@ -75,7 +75,8 @@ struct Copies {
   uint16_t *node_of, *rank_of_node;
 };
 
-// Its memory is free again once build() has ended.
+// The functions that take a Team stand in the order of their use, and need barriers between them.
+// After the last, its memory is free again.
 class CopiesBuilder {
  public:
   LPLB_HOST_DEVICE CopiesBuilder(Arena& arena, const Copies& copies)
@@ -86,7 +87,6 @@ class CopiesBuilder {
         is_linked_(is_split_ + kMaxExperts / 32),
         first_edge_(arena.take<uint16_t>(c_.shape.experts)) {}
 
-  // A barrier must come between this and build().
   template <class Team>
   LPLB_HOST_DEVICE void clear(const Team& team) const {
     team.each(c_.shape.experts * words_, [&](int i) { holders_[i] = 0; });
@@ -96,15 +96,26 @@ class CopiesBuilder {
     team.each(1, [&](int) { *c_.sizes = {}; });
   }
 
-  // Has barriers inside, but none at its end.
   template <class Team, class Int>
-  LPLB_HOST_DEVICE void build(const Team& team, const Int* phy2log) const {
+  LPLB_HOST_DEVICE void find_holders(const Team& team, const Int* phy2log) const {
     team.each(c_.shape.slots, [&](int slot) { mark(team, slot, phy2log[slot]); });
     team.sync();
     team.each(c_.shape.experts, [&](int expert) { reserve_edges(team, expert); });
-    team.sync();
-    team.each(c_.shape.slots, [&](int slot) { add_edge(team, slot); });
-    team.each(c_.shape.ranks, [&](int rank) { number_rank(rank); });
+  }
+
+  // These two are known from here on.
+  LPLB_HOST_DEVICE bool is_split(int expert) const { return contains(is_split_, expert); }
+  LPLB_HOST_DEVICE bool is_linked(int rank) const { return contains(is_linked_, rank); }
+
+  template <class Team>
+  LPLB_HOST_DEVICE void add_edges(const Team& team) const {
+    const int rank_jobs = round_up(c_.shape.ranks, 32);  // so that a warp has one kind of job
+    team.each(rank_jobs + c_.shape.slots, [&](int job) {
+      if (job >= rank_jobs)
+        add_edge(team, job - rank_jobs);
+      else if (job < c_.shape.ranks)
+        number_rank(job);
+    });
   }
 
  private:
@@ -135,7 +146,7 @@ class CopiesBuilder {
   template <class Team>
   LPLB_HOST_DEVICE void add_edge(const Team& team, int slot) const {
     const int expert = c_.expert_in[slot], rank = c_.shape.rank_of(slot);
-    if (expert < 0 || !contains(is_split_, expert)) return;
+    if (expert < 0 || !is_split(expert)) return;
     const int split = count_below(is_split_, expert), order = count_below(holders_of(expert), rank);
     const int begin = first_edge_[expert];
     const Edge edge = Edge::of(slot, rank, split);
@@ -148,9 +159,8 @@ class CopiesBuilder {
 
   LPLB_HOST_DEVICE void number_rank(int rank) const {
     const int node = count_below(is_linked_, rank);
-    const bool is_linked = contains(is_linked_, rank);
-    if (is_linked) c_.node_of[rank] = node, c_.rank_of_node[node] = rank;
-    if (rank == c_.shape.ranks - 1) c_.sizes->linked = node + is_linked;
+    if (is_linked(rank)) c_.node_of[rank] = node, c_.rank_of_node[node] = rank;
+    if (rank == c_.shape.ranks - 1) c_.sizes->linked = node + is_linked(rank);
   }
 
   LPLB_HOST_DEVICE uint32_t* holders_of(int expert) const { return holders_ + expert * words_; }

@@ -1,10 +1,10 @@
-// Planner's Graph for any placement and any Team: a search by levels, with queues.
+// FlowPlanner's Graph for any placement and any Team: a search by levels, with queues.
 //
 // A rank's label is its level and then the split by which it was reached. The least label wins, so
 // the order of the queues changes no result. A search takes time in proportion to the slots.
 #pragma once
 
-#include "lplb/balance/planner.h"
+#include "lplb/balance/flow_planner.h"
 
 namespace lplb::balance {
 

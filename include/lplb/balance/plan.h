@@ -2,15 +2,20 @@
 //
 // A slot costs ceil(quota / tile) tiles. However an expert is split, it costs at least
 // ceil(picks / tile), so the least peak is that of the plan for those numbers. Planner (planner.h)
-// finds it, and TieBreaker (ties.h) turns its tiles back into picks. With a tile of 1 they are
-// picks.
+// finds it, and turns its tiles back into picks. With a tile of 1 they are picks.
 #pragma once
 
 #include "lplb/balance/copies.h"
 
 namespace lplb::balance {
 
+// The functions that take a Team stand in the order of their use, and need barriers between them.
 struct Plan {
+  struct alignas(16) Sums {
+    uint32_t high, low;  // the tiles on linked ranks, in two halves, neither of which can wrap
+    uint32_t most_fixed;
+  };
+
   LPLB_HOST_DEVICE Plan(Arena& arena, const Setup& setup)
       : tile(setup.tile),
         totals(arena.take<uint32_t>(setup.shape.experts)),
@@ -18,32 +23,59 @@ struct Plan {
         fixed(arena.take<uint32_t>(setup.shape.ranks)),
         load(arena.take<uint32_t>(setup.shape.ranks)),
         picks(arena.take<uint32_t>(setup.shape.ranks)),
-        peak(arena.take<int>(1)) {}
+        sums(arena.take<Sums>(1)),
+        peak(arena.take<uint32_t>(1)) {}
 
   // Sums over ranks can wrap. Any count that is not negative keeps the planner sound.
   LPLB_HOST_DEVICE uint32_t total(int expert) const { return totals[expert] & kMaxCount; }
   LPLB_HOST_DEVICE bool counts_picks() const { return tile.value() == 1; }
 
-  // All but `totals`. A barrier must come between this and start().
+  // All but `totals`.
   template <class Team>
   LPLB_HOST_DEVICE void clear(const Team& team, const Shape& shape) const {
     team.each(shape.slots, [&](int slot) { quotas[slot] = 0; });
-    team.each(shape.ranks, [&](int rank) { fixed[rank] = load[rank] = picks[rank] = 0; });
-    team.each(1, [&](int) { *peak = 0; });
+    team.each(shape.ranks, [&](int rank) { fixed[rank] = picks[rank] = 0; });
+    team.each(1, [&](int) { *sums = {}, *peak = 0; });
+  }
+
+  // May run beside builder.add_edges().
+  template <class Team>
+  LPLB_HOST_DEVICE void add_unsplit(const Team& team, const Copies& copies,
+                                    const CopiesBuilder& builder) const {
+    uint32_t high = 0, low = 0;
+    team.each(copies.shape.experts, [&](int expert) {
+      const uint32_t count = total(expert), tiles = tile.ceil(count);
+      if (!builder.is_split(expert)) {
+        const int slot = copies.experts[expert].slot(), rank = copies.shape.rank_of(slot);
+        quotas[slot] = count;
+        team.add(fixed[rank], tiles);
+        if (!counts_picks()) team.add(picks[rank], count);
+        if (!builder.is_linked(rank)) return;
+      }
+      high += tiles >> 16, low += tiles & 0xffff;
+    });
+    team.add_all(sums->high, high), team.add_all(sums->low, low);
+  }
+
+  template <class Team>
+  LPLB_HOST_DEVICE void sum_up(const Team& team, const Shape& shape) const {
+    uint32_t most = 0;
+    team.each(shape.ranks, [&](int rank) { most = greatest(most, load[rank] = fixed[rank]); });
+    team.raise_all(sums->most_fixed, most);
+  }
+
+  // A lower bound on the peak. 0 if there is nothing to move, or so much that sums would overflow.
+  LPLB_HOST_DEVICE uint32_t first_limit(const Copies& copies) const {
+    const uint64_t sum = (uint64_t(sums->high) << 16) + sums->low;
+    if (sum == 0 || sum > kMaxCount) return 0;
+    const uint32_t mean = ceil_div(uint32_t(sum), copies.sizes->linked);
+    return greatest(mean, least(sums->most_fixed, kMaxCount));
   }
 
   // Picks start evenly split, which is nearest to the answer. Tiles start with one copy, so that an
-  // expert is split only where the peak needs it. No barrier at the end.
+  // expert is split only where the peak needs it.
   template <class Team>
-  LPLB_HOST_DEVICE void start(const Team& team, const Copies& copies) const {
-    team.each(copies.shape.experts, [&](int index) {
-      const Expert expert = copies.experts[index];
-      if (expert.split() >= 0 || expert.slot() < 0) return;
-      const uint32_t count = quotas[expert.slot()] = total(index);
-      const int rank = copies.shape.rank_of(expert.slot());
-      team.add(fixed[rank], tile.ceil(count));
-      if (!counts_picks()) team.add(picks[rank], count);
-    });
+  LPLB_HOST_DEVICE void guess_splits(const Team& team, const Copies& copies) const {
     if (counts_picks()) {
       team.each(copies.sizes->edges, [&](int at) {
         const Edge edge = copies.edges[at];
@@ -52,28 +84,28 @@ struct Plan {
       });
       return;
     }
-    team.sync();
     team.each(copies.sizes->splits, [&](int index) {
       const Split split = copies.splits[index];
       give(team, lightest_holder(copies, split), tile.ceil(total(split.expert)));
     });
   }
 
-  Divisor tile;
-  uint32_t* totals;  // picks of each expert
-  uint32_t* quotas;  // of each slot; until the ties are broken, those of splits are in tiles
-  uint32_t* fixed;   // tiles on each rank that cannot move
-  uint32_t* load;    // tiles of splits on each linked rank; the planner adds `fixed`
-  uint32_t* picks;   // on each rank, if a tile is more than a pick; TieBreaker adds the splits'
-  int* peak;         // in tiles, or 0 if nothing could be planned
-
- private:
   template <class Team>
   LPLB_HOST_DEVICE void give(const Team& team, Edge edge, uint32_t tiles) const {
     quotas[edge.slot()] = tiles;
     team.add(load[edge.rank()], tiles);
   }
 
+  Divisor tile;
+  uint32_t* totals;  // picks of each expert
+  uint32_t* quotas;  // of each slot; until the ties are broken, those of splits are in tiles
+  uint32_t* fixed;   // tiles on each rank that cannot move
+  uint32_t* load;    // all tiles on each rank
+  uint32_t* picks;   // on each rank, if a tile is more than a pick; TieBreaker adds the splits'
+  Sums* sums;
+  uint32_t* peak;  // in tiles, or 0 if nothing could be planned
+
+ private:
   LPLB_HOST_DEVICE Edge lightest_holder(const Copies& copies, Split split) const {
     Edge lightest{};
     uint64_t least_weight = ~uint64_t(0);

@@ -1,4 +1,5 @@
-// Planning alone: one block for each set of counts, with the steps of block_planner.cuh.
+// Planning alone: one block for each set of counts, which all its warps index and its first ones
+// plan.
 #pragma once
 
 #include "lplb/balance/block_planner.cuh"
@@ -17,19 +18,23 @@ __global__ __launch_bounds__(kMaxThreads, 1) void plan_kernel(
   const PlanArguments& arguments = params.arguments;
   const Shape& shape = arguments.setup.shape;
   const BatchPlanner planner = params.arrays<BatchPlanner>();
-  planner.clear();
+  const BlockTeam team;
+  planner.clear(team);
   __syncthreads();
   wait_for_previous_kernel();
   let_next_kernel_start();
-  planner.team.each(shape.experts, [&](int expert) {
+  team.each(shape.experts, [&](int expert) {
     planner.plan.totals[expert] =
         as_count(arguments.counts[blockIdx.x * arguments.counts_stride + expert]);
   });
-  planner.builder.build(planner.team, arguments.setup.phy2log);
+  planner.builder.find_holders(team, arguments.setup.phy2log);
   __syncthreads();
-  planner.run([] {});
+  planner.prepare(team);
+  __syncthreads();
+  if (!PlanningTeam::holds_this_warp()) return;
+  planner.run();
   int32_t* const quotas = arguments.quotas + int64_t(blockIdx.x) * shape.slots;
-  planner.team.each(shape.slots, [&](int slot) { quotas[slot] = planner.plan.quotas[slot]; });
+  PlanningTeam().each(shape.slots, [&](int slot) { quotas[slot] = planner.plan.quotas[slot]; });
 }
 
 }  // namespace lplb::balance

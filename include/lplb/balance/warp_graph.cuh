@@ -1,4 +1,4 @@
-// Planner's Graph on one warp, for a "narrow" placement: at most 64 splits and 64 linked ranks.
+// FlowPlanner's Graph on one warp, for a "narrow" placement: at most 64 splits and 64 linked ranks.
 //
 // Sets of nodes and of splits are words, so a level of the search is two ballots. A lane stands for
 // kWords nodes and as many splits, and keeps their sets and steps in registers.
@@ -6,14 +6,14 @@
 
 #include <type_traits>
 
-#include "lplb/balance/planner.h"
+#include "lplb/balance/flow_planner.h"
 #include "lplb/common/block_team.cuh"
 
 namespace lplb::balance {
 
 constexpr int kNarrow = 64;
 
-// The edges of a narrow placement, as WarpGraph reads them. The whole block fills it.
+// The edges of a narrow placement, as WarpGraph reads them.
 struct Incidence {
   struct alignas(8) Set {
     uint32_t words[kNarrow / 32];
@@ -35,22 +35,20 @@ struct Incidence {
   }
 
   // A barrier must come between this and fill().
-  __device__ __forceinline__ void clear(const BlockTeam& team) const {
+  template <class Team>
+  __device__ __forceinline__ void clear(const Team& team) const {
     team.each(kNarrow, [&](int i) { sets->nodes_of[i] = sets->splits_of[i] = {}; });
   }
 
-  // From the last thread down, since the first ones start the plan meanwhile. No barrier.
-  __device__ __forceinline__ void fill(const Copies& copies) const {
-    const Copies::Sizes sizes = *copies.sizes;
-    if (!fits(sizes)) return;
-#pragma unroll 1
-    for (int at = blockDim.x - 1 - threadIdx.x; at < sizes.edges; at += blockDim.x) {
+  template <class Team>
+  __device__ __forceinline__ void fill(const Team& team, const Copies& copies) const {
+    team.each(copies.sizes->edges, [&](int at) {
       const Edge edge = copies.edges[at];
       const unsigned split = edge.split(), node = copies.node_of[edge.rank()];
       tables->edges[split][node] = edge;
       atomicOr(&sets->nodes_of[split].words[node / 32], 1u << node % 32);
       atomicOr(&sets->splits_of[node].words[split / 32], 1u << split % 32);
-    }
+    });
   }
 
   Sets* sets;

@@ -25,10 +25,24 @@ struct Atomics {
   __device__ __forceinline__ static uint32_t set_bits(uint32_t& target, uint32_t bits) {
     return atomicOr(&target, bits);
   }
+  __device__ __forceinline__ static uint32_t swap(uint32_t& target, uint32_t value) {
+    return atomicExch(&target, value);
+  }
+
+  // Every member calls these two, and they return nothing.
+  __device__ __forceinline__ static void add_all(uint32_t& target, uint32_t mine) {
+    const uint32_t sum = __reduce_add_sync(kFullWarp, mine);
+    if (lane_id() == 0) add(target, sum);
+  }
+  __device__ __forceinline__ static void raise_all(uint32_t& target, uint32_t mine) {
+    const uint32_t most = __reduce_max_sync(kFullWarp, mine);
+    if (lane_id() == 0) raise(target, most);
+  }
 };
 
 class BlockTeam : public Atomics {
  public:
+  BlockTeam() = default;  // without sums() and maxima()
   // `most_reduced` is the most values that sums() or maxima() will be given.
   LPLB_HOST_DEVICE explicit BlockTeam(Arena& shared, int most_reduced = 1)
       : partial_(shared.take<uint64_t>(32 * most_reduced)) {}
@@ -55,19 +69,86 @@ class BlockTeam : public Atomics {
   }
 
  private:
-  uint64_t* partial_;
+  uint64_t* partial_ = nullptr;
 };
 
-// The first kThreads of a block, while the others do something else. It has no reductions.
-template <int kThreads>
-struct LeadingTeam : Atomics {
+// Some warps of a block, while the others do something else. Parts that work at the same time need
+// different barriers, from 1 to 15.
+template <int kFirst, int kThreads, int kBarrier>
+struct PartOfBlock : Atomics {
+  using Partial = uint32_t[2][kThreads / 32];
+
+  // An array with at most one element for each member, who keeps it in registers.
+  template <class T, int kMost>
+  class Own {
+    static_assert(kMost <= kThreads);
+
+   public:
+    __device__ __forceinline__ explicit Own(int size) : size_(size) {}
+    __device__ __forceinline__ int size() const { return size_; }
+    template <class Visit>
+    __device__ __forceinline__ void each(Visit visit) {
+      if (member() < size_) visit(member(), mine_);
+    }
+
+   private:
+    const int size_;
+    T mine_{};
+  };
+
+  // Only sums() and maxima() need the memory.
+  __device__ __forceinline__ explicit PartOfBlock(Partial* partial = nullptr) : partial_(partial) {}
+
+  __device__ __forceinline__ static bool holds_this_warp() {
+    return unsigned(warp_id() - kFirst / 32) < kThreads / 32;
+  }
+  __device__ __forceinline__ static int member() { return threadIdx.x - kFirst; }
+
   template <class Visit>
   __device__ __forceinline__ void each(int count, Visit visit) const {
 #pragma unroll 1
-    for (int i = threadIdx.x; i < count; i += kThreads) visit(i);
+    for (int i = member(); i < count; i += kThreads) visit(i);
   }
 
-  __device__ __forceinline__ void sync() const { __barrier_sync_count(1, kThreads); }
+  __device__ __forceinline__ void sync() const {
+    asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
+  }
+  // As sync() for the other members, but this one goes on at once.
+  __device__ __forceinline__ void arrive() const {
+    asm volatile("bar.arrive %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
+  }
+  __device__ __forceinline__ bool any(bool mine) const {
+    uint32_t result;
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.u32 %0, 1, 0, p; "
+        "}"
+        : "=r"(result)
+        : "r"(uint32_t(mine)), "n"(kBarrier), "n"(kThreads)
+        : "memory");
+    return result;
+  }
+  template <class... T>
+  __device__ __forceinline__ void sums(T&... mine) const {
+    reduce([](uint32_t value) { return __reduce_add_sync(kFullWarp, value); }, mine...);
+  }
+  template <class... T>
+  __device__ __forceinline__ void maxima(T&... mine) const {
+    reduce([](uint32_t value) { return __reduce_max_sync(kFullWarp, value); }, mine...);
+  }
+
+ private:
+  template <class OfWarp, class... T>
+  __device__ __forceinline__ void reduce(OfWarp of_warp, T&... mine) const {
+    static_assert(sizeof...(T) <= std::extent_v<Partial>);
+    int written = 0, read = 0;
+    ((mine = of_warp(mine)), ...);
+    if (lane_id() == 0) (((*partial_)[written++][member() / 32] = mine), ...);
+    sync();
+    ((mine = of_warp(lane_id() < kThreads / 32 ? (*partial_)[read][lane_id()] : 0), ++read), ...);
+    sync();
+  }
+
+  Partial* partial_;
 };
 
 // Any one warp.

@@ -11,11 +11,13 @@
 #define LPLB_HOST_DEVICE inline
 #endif
 
-// Before a short loop, whose unrolled code would take a GPU longer to fetch than to run.
+// Before a loop. A short one's unrolled code can take a GPU longer to fetch than to run.
 #ifdef __CUDA_ARCH__
 #define LPLB_ROLLED _Pragma("unroll 1")
+#define LPLB_UNROLLED _Pragma("unroll")
 #else
 #define LPLB_ROLLED
+#define LPLB_UNROLLED
 #endif
 
 namespace lplb {

@@ -30,6 +30,10 @@ def read_array(path: Path, keys: Sequence[str]) -> tuple[str, Array]:
         raise ValueError(f"{path}: {error}") from error
 
 
+def read_numbers(path: Path, keys: Sequence[str]) -> list[float]:
+    raise NotImplementedError
+
+
 def _parse_npz(path: Path) -> object:
     with ZipFile(path) as archive:
         _check_size(sum(member.file_size for member in archive.infolist()))
