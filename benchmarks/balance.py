@@ -1,6 +1,6 @@
 """Times Balancer on the GPU. A route is `count` and `dispatch` on one rank, with no exchange."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.measure import Call, data_folder, device_us, print_table, scratch_bytes
+from benchmarks.measure import Call, data_folder, device_us, host_us, print_table, scratch_bytes
 from lplb_ext import Balancer
 from lplb_ext.balance.ops import SIGNED
 from tests.judge.loads import (
@@ -17,6 +17,7 @@ from tests.judge.loads import (
     TOP_K,
     Case,
     cases,
+    chain,
     greedy_placement,
     on_our_placement,
     recorded_counts,
@@ -24,21 +25,21 @@ from tests.judge.loads import (
 )
 
 # Recorded on an H100 80GB HBM3 with `device_us`: SGLang's route at 128 and at 4,096 tokens, as its
-# servers run it, and the mean plan of the prototype that is this project's baseline.
-PEERS = {
-    (8, 16): (192, 247, 3.7),
-    (16, 16): (282, 336, 2.9),
-    (16, 32): (477, 539, 4.8),
-    (32, 32): (677, 751, 3.0),
-    (32, 64): (1083, 1177, 8.0),
-    (64, 64): (2256, 2396, 3.0),
-    (144, 32): (None, None, None),
+# servers run it.
+SGLANG = {
+    (8, 16): (192, 247),
+    (16, 16): (282, 336),
+    (16, 32): (477, 539),
+    (32, 32): (677, 751),
+    (32, 64): (1083, 1177),
+    (64, 64): (2256, 2396),
+    (144, 32): (None, None),
 }
 
 
-def plan(case: Case) -> Call:
-    counts = torch.tensor(case.counts, dtype=torch.int32, device="cuda")
-    return partial(Balancer(case.phy2log, case.ranks).cuda().plan, counts)
+def plan(case: Case, device: str = "cuda", **options: object) -> Call:
+    counts = torch.tensor(case.counts, dtype=torch.int32, device=device)
+    return partial(Balancer(case.phy2log, case.ranks, **options).to(device).plan, counts)
 
 
 def batch(case: Case, tokens: int) -> tuple[Tensor, Tensor]:
@@ -65,11 +66,15 @@ def lookup(case: Case, tokens: int) -> Call:
     return partial(Balancer(case.phy2log, case.ranks).cuda().lookup, batch(case, tokens)[0])
 
 
-def timings(layers: list[Case]) -> list[str]:
-    """The mean (worst) of the plan, and of routes of 128 and 4,096 tokens."""
+def mean_and_worst(work: Callable[[Case], Call], layers: list[Case]) -> str:
+    times = [device_us(work(case), 20, 5) for case in layers]
+    return f"{np.mean(times):,.1f} ({max(times):,.1f})"
+
+
+def timings(layers: list[Case], **options: object) -> list[str]:
+    """Of the plan, and of routes of 128 and 4,096 tokens."""
     works = plan, partial(route, tokens=128), partial(route, tokens=4096)
-    times = ([device_us(work(case)) for case in layers] for work in works)
-    return [f"{np.mean(each):,.1f} ({max(each):,.1f})" for each in times]
+    return [mean_and_worst(partial(work, **options), layers) for work in works]
 
 
 def hard_cases(data: Path | None) -> Iterator[tuple[str, list[Case]]]:
@@ -86,16 +91,24 @@ def hard_cases(data: Path | None) -> Iterator[tuple[str, list[Case]]]:
 
 def main() -> None:
     data = data_folder(__doc__)
+    chains = [host_us(plan(chain(512, slope), "cpu"), 3, 3) for slope in (-900, 10, 900, 50_000)]
+    print(f"A chain of 512 ranks takes at most {max(chains):,.0f} on the CPU.")
     if not torch.cuda.is_available():
         return
     ours = ["plan", "route, 128 tokens", "4,096 tokens"]
+
+    def row(setup: tuple[int, int]) -> list[object]:
+        layers, short = on_our_placement(data, *setup), partial(route, tokens=128)
+        others = partial(short, whole=True), partial(short, tile=256), partial(lookup, tokens=128)
+        return [*timings(layers), *(mean_and_worst(work, layers) for work in others)]
+
     print_table(
-        ["ranks, spare slots", *ours, "SGLang, 128", "SGLang, 4,096", "prototype's plan"],
-        (["{}, {}".format(*s), *timings(cases(data, *s)), *PEERS[s]] for s in SETUPS),
+        ["our placement", *ours, "128, with sizes", "128, tile 256", "128, lookup"],
+        (["{}, {}".format(*s), *row(s)] for s in SETUPS),
     )
     print_table(
-        ["on our placement", *ours],
-        (["{}, {}".format(*s), *timings(on_our_placement(data, *s))] for s in SETUPS),
+        ["EPLB's placement", *ours, "SGLang, 128", "SGLang, 4,096"],
+        (["{}, {}".format(*s), *timings(cases(data, *s)), *SGLANG[s]] for s in SETUPS),
     )
     print_table(["hard case", *ours], ([name, *timings(c)] for name, c in hard_cases(data)))
     routes = {n: route(cases(data, 32, 32)[TIMED_LAYER], n) for n in (4096, 40960)}

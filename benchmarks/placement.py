@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.measure import data_folder, host_us, print_table
 from lplb_ext import rebalance_experts
-from lplb_ext.balance.imbalance import exact_imbalance
+from lplb_ext.balance.splits import exact_imbalance
 from lplb_ext.placement.rebalance import Cluster, place_like_eplb
 from tests.judge.loads import EXPERTS, SETUPS, TOP_K, draw, run_pair
 

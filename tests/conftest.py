@@ -1,8 +1,12 @@
+import os
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+# Streams that wait for each other must not share a queue of the GPU.
+os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
 
 settings.register_profile(
     "seeded",

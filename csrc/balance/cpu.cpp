@@ -3,6 +3,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
+#include <optional>
 #include <type_traits>
 #include <vector>
 
@@ -20,17 +21,25 @@ constexpr SerialTeam kTeam;
 // The caller fills plan.totals, and run() the quotas.
 struct SerialPlanner : Planner {
   SerialPlanner(Arena& arena, const Setup& setup)
-      : Planner(arena, setup), rooms(arena, setup.shape), queues(arena, setup.shape) {
+      : Planner(arena, setup), setup(setup), rooms(arena, setup.shape), queues(arena, setup.shape) {
+    if (setup.fill.target) placer.emplace(arena, setup, copies, plan);
     arena.end_sharing();
   }
 
-  void index(const Setup& setup) const {
+  void index(const int64_t* phy2log) const {
     clear(kTeam);
-    builder.find_holders(kTeam, setup.phy2log);
+    builder.find_holders(kTeam, phy2log);
   }
 
-  void run(const Setup& setup) const {
-    index(setup);
+  void run() const {
+    run_on(setup.phy2log);
+    if (!placer) return;
+    placer->run(kTeam);
+    run_on(nullptr);
+  }
+
+  void run_on(const int64_t* phy2log) const {
+    index(phy2log);
     prepare(kTeam);
     Planner::run(kTeam, [&] {
       ListGraph graph(kTeam, copies, plan, queues);
@@ -38,8 +47,10 @@ struct SerialPlanner : Planner {
     });
   }
 
+  const Setup& setup;
   const Rooms rooms;
   const Queues queues;
+  std::optional<Placer> placer;
 };
 
 void assign_slots(const DispatchArguments& arguments, const Assigner& assigner) {
@@ -75,7 +86,7 @@ void run_on_cpu(const CountArguments& arguments) {
 void run_on_cpu(const PlanArguments& arguments) {
   const Shape& shape = arguments.setup.shape;
   // A bad placement must throw here: inside parallel_for, the message would be lost.
-  Owned<SerialPlanner>(arguments.setup).arrays.index(arguments.setup);
+  Owned<SerialPlanner>(arguments.setup).arrays.index(arguments.setup.phy2log);
   torch::stable::parallel_for(0, arguments.batch, 1, [&](int64_t begin, int64_t end) {
     const Owned<SerialPlanner> owned(arguments.setup);
     const SerialPlanner& planner = owned.arrays;
@@ -83,8 +94,9 @@ void run_on_cpu(const PlanArguments& arguments) {
       for (int expert = 0; expert < shape.experts; ++expert)
         planner.plan.totals[expert] =
             as_count(arguments.counts[index * arguments.counts_stride + expert]);
-      planner.run(arguments.setup);
-      std::copy_n(planner.plan.quotas, shape.slots, arguments.quotas + index * shape.slots);
+      planner.run();
+      for (int slot = 0; slot < shape.slots; ++slot)
+        arguments.results[index * shape.slots + slot] = planner.result(arguments, slot);
     }
   });
 }
@@ -95,19 +107,25 @@ void run_on_cpu(const DispatchArguments& arguments) {
   const SerialPlanner& planner = owned_planner.arrays;
   std::vector<uint32_t> earlier(shape.experts);
   kTeam.each(arguments.by_rank.rows, [&](int row) { check_signature(arguments, row); });
-  for (int expert = 0; expert < shape.experts; ++expert)
-    add_counts(kTeam, arguments, expert, 0, 1, planner.plan.totals, earlier.data());
-  planner.run(arguments.setup);
+  for (int expert = 0; expert < shape.experts; ++expert) {
+    ColumnSum sum{expert, 0, 1};
+    sum.add(arguments);
+    planner.plan.totals[expert] = sum.total, earlier[expert] = sum.earlier;
+  }
+  planner.run();
 
   const uint32_t* const on_lower_ranks = earlier.data();
   const Owned<Assigner> owned(arguments, planner.copies, planner.plan.quotas, on_lower_ranks);
   const Assigner& assigner = owned.arrays;
-  kTeam.each(planner.copies.sizes->edges, [&](int at) { assigner.read_holders_picks(at); });
+  kTeam.each(planner.copies.sizes->edges,
+             [&](int at) { assigner.read_holders_picks(arguments.by_rank, at); });
   kTeam.each(planner.copies.sizes->splits, [&](int split) { assigner.find_share(split); });
   assign_slots(arguments, assigner);
   if (!arguments.traffic.sent) return;
-  kTeam.each(shape.per_rank.value(), [&](int place) { assigner.sum_arriving(place); });
-  kTeam.each(shape.slots, [&](int i) { assigner.write_sent(i), assigner.write_received(i); });
+  kTeam.each(shape.per_rank.value(),
+             [&](int place) { assigner.sum_arriving(arguments.by_rank, place); });
+  kTeam.each(shape.slots,
+             [&](int i) { assigner.write_sent(arguments.by_rank, i), assigner.write_received(i); });
 }
 
 }  // namespace lplb::balance

@@ -40,6 +40,8 @@ Tensor packed(const Tensor& tensor) {
 // The ops take these as one list, in this order.
 struct Options {
   int64_t ranks, experts, tile, shared_experts;
+  int64_t fill_target, ranks_per_node;
+  int64_t own_inbox, timeout_ms;  // an address, for the source kPeers
 };
 
 Options checked_options(const Checks& checks, Sizes given) {
@@ -50,6 +52,10 @@ Options checked_options(const Checks& checks, Sizes given) {
   checks.in_range("num_ranks", options.ranks, 1, kMaxRanks);
   checks.in_range("num_experts", options.experts, 1, kMaxExperts);
   checks.in_range("tile", options.tile, 1, kMaxCount);
+  checks.in_range("the fill's target", options.fill_target, 0, kMaxRanks << Fill::kTargetBits);
+  checks.in_range("ranks_per_node", options.ranks_per_node, 1, options.ranks);
+  if (options.ranks % options.ranks_per_node)
+    checks.fail("ranks_per_node needs to divide num_ranks");
   return options;
 }
 
@@ -58,7 +64,10 @@ struct CheckedSetup {
   CheckedSetup(const Checks& checks, const Tensor& phy2log, Sizes given, Argument input)
       : options(checked_options(checks, given)),
         placement(packed(phy2log)),
-        setup{checked_shape(checks), read<int64_t>(placement), Divisor(options.tile)} {
+        setup{checked_shape(checks),
+              read<int64_t>(placement),
+              Divisor(options.tile),
+              {uint32_t(options.fill_target), Divisor(options.ranks_per_node)}} {
     checks.same_device(input, {"the balancer", phy2log});
   }
 
@@ -110,31 +119,33 @@ Tensor count_picks(Tensor topk_ids, std::optional<Tensor> phy2log, Sizes options
   if (phy2log) signer.emplace(kChecks, *phy2log, options, Argument{"topk_ids", topk_ids});
   const CheckedPicks ids(kChecks, topk_ids, num_valid, max_valid);
   Tensor counts = allocate(topk_ids, {experts + signer.has_value()}, ScalarType::Int);
-  const Setup setup = signer ? signer->setup : Setup{{1, experts, experts}, nullptr, Divisor(1)};
+  const Setup setup =
+      signer ? signer->setup : Setup{{1, experts, experts}, nullptr, Divisor(1), {0, Divisor(1)}};
   run(kChecks, CountArguments{setup, ids.picks, write<int32_t>(counts)}, counts);
   return counts;
 }
 
-Tensor plan_quotas(Tensor counts, Tensor phy2log, Sizes options) {
-  constexpr Checks kChecks("Balancer.plan");
+template <bool kGivesExperts>
+Tensor plan_slots(Tensor counts, Tensor phy2log, Sizes options) {
+  constexpr Checks kChecks(kGivesExperts ? "Balancer.place" : "Balancer.plan");
   const Operand operand{{"counts", counts}, 1};
   const CheckedSetup checked(kChecks, phy2log, options, operand.argument);
   const Shape& shape = checked.setup.shape;
   check_integers(kChecks, operand.argument);
   kChecks.last_size(operand.argument, shape.experts, "one count for each expert");
   const BatchShape batch(kChecks, {operand});
-  Tensor quotas = allocate(counts, batch.followed_by({shape.slots}), ScalarType::Int);
-  if (batch.count() == 0) return quotas;
+  Tensor results = allocate(counts, batch.followed_by({shape.slots}), ScalarType::Int);
+  if (batch.count() == 0) return results;
   const FlatOperand flat = batch.flatten(operand);
   run(kChecks,
-      PlanArguments{checked.setup, integers(flat.tensor), batch.count(), flat.stride,
-                    write<int32_t>(quotas)},
-      quotas);
-  return quotas;
+      PlanArguments{checked.setup, integers(flat.tensor), batch.count(), flat.stride, kGivesExperts,
+                    write<int32_t>(results)},
+      results);
+  return results;
 }
 
 // What `counts` holds. src/lplb_ext/balance/ops.py has the same numbers.
-enum Source { kOwn, kAllRanks, kSigned };
+enum Source { kOwn, kAllRanks, kSigned, kPeers };
 
 CountsByRank checked_counts(const Checks& checks, const Tensor& counts, int64_t source,
                             const Shape& shape, int rank) {
@@ -143,6 +154,11 @@ CountsByRank checked_counts(const Checks& checks, const Tensor& counts, int64_t 
   if (source == kOwn) {
     checks.shape(by_rank, {shape.experts});
     return {integers(counts), rank, 1, shape.experts};
+  }
+  if (source == kPeers) {  // the addresses of their inboxes
+    if (!counts.is_cuda()) checks.fail("exchange=\"peer\" needs a GPU");
+    checks.dtype(by_rank, {ScalarType::Long}), checks.shape(by_rank, {shape.ranks});
+    return {{}, 0, shape.ranks, shape.experts + 1};
   }
   // Signed rows come from the members of a group, who may be fewer than the ranks.
   const int stride = shape.experts + (source == kSigned);
@@ -163,7 +179,8 @@ auto dispatch_picks(Tensor topk_ids, std::optional<Tensor> counts, int64_t sourc
   kChecks.in_range("rank", rank, 0, shape.ranks - 1);
   CountsByRank by_rank{{}, 0, 0, shape.experts};
   if (counts) {
-    kChecks.same_device({"counts_by_rank", *counts}, {"topk_ids", topk_ids});
+    kChecks.same_device({source == kPeers ? "the peer memory" : "counts_by_rank", *counts},
+                        {"topk_ids", topk_ids});
     counts = packed(*counts);
     by_rank = checked_counts(kChecks, *counts, source, shape, rank);
   }
@@ -176,23 +193,34 @@ auto dispatch_picks(Tensor topk_ids, std::optional<Tensor> counts, int64_t sourc
                               int(rank),
                               checked.options.shared_experts ? shape.experts : 0,
                               slots.mutable_data_ptr()};
+  // One op both sends and waits, so that no compiler can put another call's send between the two.
+  const auto launch_all = [&] {
+    if (counts && source == kPeers) {
+      arguments.peers = {reinterpret_cast<uint32_t*>(checked.options.own_inbox),
+                         read<uint32_t*>(*counts), int(rank),
+                         uint64_t(checked.options.timeout_ms) * 1'000'000};
+      run(kChecks, CountArguments{checked.setup, ids.picks, nullptr, arguments.peers}, slots);
+    }
+    run(kChecks, arguments, slots);
+  };
   if constexpr (kTraffic) {
     const auto integers_of = [&](Sizes sizes) { return allocate(slots, sizes, ScalarType::Int); };
     Tensor sent = integers_of({shape.slots}), placed = integers_of({shape.slots});
     Tensor received = integers_of({shape.ranks, shape.per_rank.value()});
     arguments.traffic = {write<int32_t>(sent), write<int32_t>(received), write<int32_t>(placed)};
-    run(kChecks, arguments, slots);
+    launch_all();
     return std::tuple(slots, sent, received, placed);
   } else {
-    // A rank with no picks must still learn that the signatures differ.
-    if (slots.numel() || source == kSigned) run(kChecks, arguments, slots);
+    // A rank with no picks must still take part, and learn if the signatures differ.
+    if (slots.numel() || source == kSigned || source == kPeers) launch_all();
     return slots;
   }
 }
 
 void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("_count_picks", TORCH_BOX(&count_picks));
-  library.impl("_plan_quotas", TORCH_BOX(&plan_quotas));
+  library.impl("_plan_quotas", TORCH_BOX(&plan_slots<false>));
+  library.impl("_place_copies", TORCH_BOX(&plan_slots<true>));
   library.impl("_dispatch_picks", TORCH_BOX(&dispatch_picks<false>));
   library.impl("_route_picks", TORCH_BOX(&dispatch_picks<true>));
 }

@@ -29,6 +29,15 @@ struct SerialTeam {
     for (int i = 0; i < count; ++i) visit(i);
   }
 
+  template <class Try>
+  void each_in_parts(int count, Try passes) const {
+    for (int i = 0; i < count && !passes(*this, i);) ++i;
+  }
+  template <class Run>
+  void once(Run run) const {
+    run();
+  }
+
   void sync() const {}
   bool any(bool mine) const { return mine; }
   template <class... T>

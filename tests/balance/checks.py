@@ -5,6 +5,7 @@ import torch
 from hypothesis import strategies as st
 
 from lplb_ext import Balancer, Route
+from lplb_ext.balance.exchange import Counts
 from lplb_ext.balance.ops import ALL_RANKS
 from tests.judge.flow import can_meet
 from tests.judge.loads import Case, deal, draw
@@ -42,8 +43,14 @@ def assert_plans_optimally(case, device, tile=1):
 
 def route_as(rank, balancer, ids, counts_by_rank):
     """What `route` gives in one process of a group."""
-    arguments = ids, counts_by_rank, ALL_RANKS, *balancer._setup(), rank, None, None
+    arguments = balancer._arguments(ids, Counts(counts_by_rank, ALL_RANKS), rank, None)
     return Route(*torch.ops.lplb._route_picks(*arguments))
+
+
+def expected_routes(case, ids_by_rank, **options):
+    balancer = balancer_for(case, "cpu", **options)
+    counts = torch.stack([balancer.count(ids) for ids in ids_by_rank])
+    return [route_as(rank, balancer, ids, counts) for rank, ids in enumerate(ids_by_rank)]
 
 
 def assert_traffic_is_right(balancer, ids_by_rank, counts, slots_by_rank, phy2log):

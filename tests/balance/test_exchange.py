@@ -1,4 +1,7 @@
-"""The whole call across real processes."""
+"""The whole call across real processes. With a GPU, they all share it."""
+
+import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -7,53 +10,92 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 from lplb_ext import Balancer
-from tests.balance.checks import assert_routes_exactly, random_case
+from tests.balance.checks import assert_routes_exactly, expected_routes, random_case
 from tests.judge.loads import deal
 from tests.processes import world
 
-CASE = random_case(4, 6, 16, picks=2400, seed=0)
-IDS = [ids.reshape(-1, 8) for ids in deal(CASE, 0, [1600, 80, 0, 720])]  # rank 2 is idle
+
+def batch(ranks, seed):
+    """Rank 1 is idle."""
+    case = random_case(ranks, 6, 4 * ranks, picks=2400, seed=seed, empty_share=0.5)
+    sizes = {2: [2400, 0], 4: [1600, 0, 80, 720]}[ranks]
+    return case, [torch.tensor(ids).view(-1, 8) for ids in deal(case, 0, sizes)]
 
 
-def run_rank(rank, folder):
-    with world("gloo", folder, rank, 4) as group:
-        balancer = Balancer(CASE.phy2log, 4, exchange_group=group)
-        ids = torch.tensor(IDS[rank])
-        slots = balancer(ids)
-        assert (balancer.rank, slots.shape) == (rank, ids.shape)
-        assert torch.equal(torch.compile(balancer, fullgraph=True)(ids), slots)
-        np.save(folder / f"{rank}.npy", slots)
+def check_layer(rank, ranks, device, options, **exchange):
+    batches = [batch(ranks, seed) for seed in (1, 2)]
+    balancer = Balancer(batches[0][0].phy2log, ranks, **options, **exchange).to(device)
+    assert balancer.rank == rank
+    ids = batches[0][1][rank].to(device, copy=True)
+    compiled = torch.compile(balancer.route, fullgraph=True)
+    calls = [balancer.route, compiled]
+    if device == "cuda":
+        calls.append(torch.compile(balancer.route, fullgraph=True, mode="reduce-overhead"))
+        compiled(ids)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            captured = balancer.route(ids), compiled(ids)
+        calls += [lambda _, route=route: graph.replay() or route for route in captured]
 
-        with pytest.raises(ValueError, match="has 4 members, but needs num_ranks, 2"):
-            Balancer(CASE.phy2log, 2, exchange_group=group)
-        with pytest.raises(ValueError, match=f"this process's in exchange_group, {rank}"):
-            Balancer(CASE.phy2log, 4, rank=3 - rank, exchange_group=group)
-        pairs = dist.new_group([0, 1]), dist.new_group([2, 3])
-        assert Balancer(CASE.phy2log, 2, exchange_group=pairs[rank // 2]).rank == rank % 2
-        with pytest.raises(ValueError, match="does not hold this process"):
-            Balancer(CASE.phy2log, 2, exchange_group=pairs[1 - rank // 2])
+    for case, ids_by_rank in batches * 2:
+        balancer.update(case.phy2log)
+        ids.copy_(ids_by_rank[rank])
+        expected = expected_routes(case, ids_by_rank, **options)[rank]
+        for call in calls:
+            torch.testing.assert_close(call(ids), expected, check_device=False)
+        twin = copy.deepcopy(balancer)
+        assert twin.exchange_group is exchange["exchange_group"]
+        assert torch.equal(twin(ids).cpu(), expected.slots)
+    with pytest.raises(TypeError, match="Save the model's state_dict"):
+        pickle.dumps(balancer)
+    if device == "cuda":
+        graph.reset()  # NCCL cannot shut down while a graph holds its work
+    torch.compiler.reset()
+
+
+def run_layers(rank, ranks, folder, device, exchange):
+    backend = "nccl" if (device, exchange) == ("cuda", "collective") else "gloo"
+    with world(backend, folder, rank, ranks) as group:
+        for options in {}, {"tile": 16, "fill_empty": True}:
+            check_layer(rank, ranks, device, options, exchange_group=group, exchange=exchange)
         dist.barrier()
 
 
-def test_four_processes_give_the_slots_of_one(tmp_path):
-    mp.spawn(run_rank, args=(tmp_path,), nprocs=4)
-    slots = np.concatenate([np.load(tmp_path / f"{rank}.npy") for rank in range(4)])
-    np.testing.assert_array_equal(slots, assert_routes_exactly(CASE, "cpu", IDS))
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_the_collective(device, tmp_path, ranks):
+    mp.spawn(run_layers, args=(ranks, tmp_path, device, "collective"), nprocs=ranks)
 
 
-@pytest.mark.usefixtures("fresh_compiler")
-@pytest.mark.parametrize("compiled", [False, True])
-def test_nccl_inside_a_captured_graph(cuda, tmp_path, compiled):
-    with world("nccl", tmp_path, 0, 1) as group:
-        balancer = Balancer([2, 0, 1], 1, exchange_group=group).to(cuda)
-        call = torch.compile(balancer, fullgraph=True) if compiled else balancer
-        ids = torch.tensor([[0, 1], [2, 0]], device=cuda)
-        assert call(ids).tolist() == [[1, 2], [0, 1]]
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            slots = call(ids)
-        balancer.update([1, 2, 0])
-        ids[0, 0] = -1
-        graph.replay()
-        assert slots.tolist() == [[-1, 0], [1, 2]]
-        graph.reset()  # NCCL cannot shut down while a graph holds its work
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_peer_memory(cuda, tmp_path, ranks):
+    mp.spawn(run_layers, args=(ranks, tmp_path, cuda, "peer"), nprocs=ranks)
+
+
+def test_the_expected_routes_are_exact():
+    case, ids = batch(4, seed=1)
+    slots = torch.cat([route.slots for route in expected_routes(case, ids)])
+    np.testing.assert_array_equal(slots, assert_routes_exactly(case, "cpu", [*map(np.array, ids)]))
+
+
+def run_misuse(rank, folder):
+    with world("gloo", folder, rank, 4) as group:
+        phy2log, ids = [0, 1, 2, 0], torch.zeros(rank, 2, dtype=torch.int32)  # rank 0 is idle
+        with pytest.raises(ValueError, match="has 4 members, but needs num_ranks, 2"):
+            Balancer(phy2log, 2, exchange_group=group)
+        with pytest.raises(ValueError, match=f"this process's in exchange_group, {rank}"):
+            Balancer(phy2log, 4, rank=3 - rank, exchange_group=group)
+        pairs = dist.new_group([0, 1]), dist.new_group([2, 3])
+        assert Balancer(phy2log, 2, exchange_group=pairs[rank // 2]).rank == rank % 2
+        with pytest.raises(ValueError, match="does not hold this process"):
+            Balancer(phy2log, 2, exchange_group=pairs[1 - rank // 2])
+        with pytest.raises(RuntimeError, match='exchange="peer" needs a GPU'):
+            Balancer(phy2log, 4, exchange_group=group, exchange="peer")
+        for other in {"phy2log": [1, 0, 2, 0]}, {"tile": 2}:
+            options = {"phy2log": phy2log, **(other if rank == 3 else {})}
+            with pytest.raises(RuntimeError, match="differ in phy2log or in their options"):
+                Balancer(num_ranks=4, exchange_group=group, **options)(ids)
+        dist.barrier()
+
+
+def test_misuse_is_an_error_on_every_rank(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    mp.spawn(run_misuse, args=(tmp_path,), nprocs=4)

@@ -32,6 +32,7 @@ def test_opcheck(device):
         (ops._count_picks, (ids, None, options, None, None)),
         (ops._count_picks, (ids.T, phy2log, options, valid, None)),
         (ops._plan_quotas, (counts, *setup)),
+        (ops._place_copies, (counts, *setup)),
         (ops._dispatch_picks, (ids.T, counts, ALL_RANKS, *setup, 1, valid, None)),
         (ops._dispatch_picks, (ids.long(), counts[0], OWN, *setup, 0, None, 3)),
         (ops._dispatch_picks, (ids, None, OWN, *setup, 0, None, None)),

@@ -126,6 +126,24 @@ def on_our_placement(data: Path | None, ranks, spare, tokens_per_rank=512):
     ]
 
 
+def with_empty_slots(counts, ranks, spare):
+    """The experts in order, and then `spare` empty slots on each rank."""
+    home = np.arange(len(counts)).reshape(ranks, -1)
+    return Case(np.pad(home, [(0, 0), (0, spare)], constant_values=-1).ravel(), ranks, counts)
+
+
+def unplaced_layers(data: Path | None, ranks, spare):
+    """One batch of 4,096 tokens a rank for each layer, `with_empty_slots`."""
+    loads = enumerate(run_pair(data)[1])
+    return [with_empty_slots(draw(w, ranks * 4096 * TOP_K, i), ranks, spare) for i, w in loads]
+
+
+def trace_batches(data: Path, task):
+    """Batches of 2,048 tokens from an ESFT trace: four for each layer, of 64 experts."""
+    ids = np.load(data / "moe" / f"esft_{task}_topk_ids.npz")["topk_ids"]
+    return [np.bincount(b, minlength=64) for layer in ids for b in layer[:8192].reshape(4, -1)]
+
+
 def recorded_counts(data: Path, name: str):
     """Picks per expert in a dump of SGLang's recorder, (61, 256)."""
     dump = torch.load(data / "moe" / f"{name}.pt", map_location="cpu", weights_only=True)

@@ -6,7 +6,7 @@
 // and every rank knows what each other one sends it, with no more talk.
 #pragma once
 
-#include "lplb/balance/copies.h"
+#include "lplb/balance/plan.h"
 
 namespace lplb::balance {
 
@@ -26,14 +26,16 @@ class Assigner {
         queued_(arena.take<uint32_t>(c_.shape.max_edges())),
         arriving_(arena.take<uint32_t>(c_.shape.slots)) {}
 
-  // These two need no quotas yet.
-  LPLB_HOST_DEVICE void read_holders_picks(int at) const {
+  // These two need no quotas yet. `by_rank(rank, expert)` gives a count.
+  template <class Counts>
+  LPLB_HOST_DEVICE void read_holders_picks(const Counts& by_rank, int at) const {
     const Edge edge = c_.edges[at];
-    kept_[at] = a_.by_rank(edge.rank(), c_.splits[edge.split()].expert);
+    kept_[at] = by_rank(edge.rank(), c_.splits[edge.split()].expert);
   }
 
   // For the traffic only. `place` is that of a slot among this rank's.
-  LPLB_HOST_DEVICE void sum_arriving(int place) const {
+  template <class Counts>
+  LPLB_HOST_DEVICE void sum_arriving(const Counts& by_rank, int place) const {
     const int per_rank = c_.shape.per_rank.value(),
               expert = c_.expert_in[a_.rank * per_rank + place];
     uint32_t sum = 0;
@@ -41,7 +43,7 @@ class Assigner {
     for (int first = 0; first < c_.shape.ranks; first += kLoadsInFlight) {
       uint32_t counts[kLoadsInFlight];
       for (int k = 0; k < kLoadsInFlight; ++k)
-        counts[k] = expert < 0 ? 0 : a_.by_rank(first + k, expert);
+        counts[k] = expert < 0 ? 0 : by_rank(first + k, expert);
       for (int k = 0; k < kLoadsInFlight; ++k)
         if (first + k < c_.shape.ranks)
           arriving_[(first + k) * per_rank + place] = sum += counts[k];
@@ -83,10 +85,11 @@ class Assigner {
   }
 
   // `sent` and `received` both have an entry for each index below the number of slots.
-  LPLB_HOST_DEVICE void write_sent(int slot) const {
-    const int expert = a_.traffic.phy2log[slot] = c_.expert_in[slot];
+  template <class Counts>
+  LPLB_HOST_DEVICE void write_sent(const Counts& by_rank, int slot) const {
+    const int expert = a_.traffic.phy2log[slot] = expert_to_hold(a_.setup, c_, quotas_, slot);
     const uint32_t before = expert < 0 ? 0 : earlier_[expert];
-    const uint32_t count = expert < 0 ? 0 : a_.by_rank(a_.rank, expert);
+    const uint32_t count = expert < 0 ? 0 : by_rank(a_.rank, expert);
     a_.traffic.sent[slot] = picks_for(slot, a_.rank, before, before + count);
   }
   LPLB_HOST_DEVICE void write_received(int index) const {

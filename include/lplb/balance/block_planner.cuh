@@ -11,10 +11,12 @@ namespace lplb::balance {
 constexpr int kPlanningThreads = kMaxForestEdges;
 using PlanningTeam = PartOfBlock<0, kPlanningThreads, 1>;
 
+template <bool kFills>
 class BlockPlanner : public Planner {
  public:
   LPLB_HOST_DEVICE BlockPlanner(Arena& shared, const Setup& setup)
       : Planner(shared, setup),
+        placer_(shared.lend([&] { return OwnPlacer(shared, setup, copies, plan); })),
         flow_(shared.share([&] { return FlowMemory(shared, setup.shape); })) {
     shared.end_sharing();
   }
@@ -37,7 +39,22 @@ class BlockPlanner : public Planner {
     });
   }
 
+  // After run(), on the whole block. It ends with a barrier, ready to index the filled placement.
+  __device__ __forceinline__ void place_and_clear() const {
+    if constexpr (kFills)
+      if (PlanningTeam::holds_this_warp()) placer_.run(PlanningTeam());
+    __syncthreads();
+    clear(BlockTeam());
+    __syncthreads();
+  }
+
  private:
+  struct NoPlacer {
+    LPLB_HOST_DEVICE NoPlacer(Arena&, const Setup&, const Copies&, const Plan&) {}
+  };
+  using OwnPlacer = std::conditional_t<kFills, Placer, NoPlacer>;
+  static_assert(Placer::kMostAttempts == kPlanningThreads / 32);
+
   struct FlowMemory {
     LPLB_HOST_DEVICE FlowMemory(Arena& shared, const Shape& shape)
         : partial(shared.take<PlanningTeam::Partial>(1)),
@@ -57,6 +74,7 @@ class BlockPlanner : public Planner {
     FlowPlanner(graph, copies, plan, flow_.rooms).run();
   }
 
+  const OwnPlacer placer_;
   const FlowMemory flow_;
 };
 

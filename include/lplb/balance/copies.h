@@ -66,6 +66,14 @@ struct Copies {
     return first_where(split.begin, split.end, [&](int at) { return edges[at].rank() >= rank; });
   }
 
+  // Whether a rank is one of several that hold an expert.
+  LPLB_HOST_DEVICE bool shares(int expert, int rank) const {
+    if (experts[expert].split() < 0) return false;
+    const Split split = splits[experts[expert].split()];
+    const int at = edge_from(split, rank);
+    return at < split.end && edges[at].rank() == rank;
+  }
+
   Shape shape;
   Sizes* sizes;
   int16_t* expert_in;  // each slot, or -1
@@ -96,9 +104,11 @@ class CopiesBuilder {
     team.each(1, [&](int) { *c_.sizes = {}; });
   }
 
-  template <class Team, class Int>
-  LPLB_HOST_DEVICE void find_holders(const Team& team, const Int* phy2log) const {
-    team.each(c_.shape.slots, [&](int slot) { mark(team, slot, phy2log[slot]); });
+  // Without `phy2log`, the placement is the one in copies.expert_in.
+  template <class Team>
+  LPLB_HOST_DEVICE void find_holders(const Team& team, const int64_t* phy2log) const {
+    team.each(c_.shape.slots,
+              [&](int slot) { mark(team, slot, phy2log ? phy2log[slot] : c_.expert_in[slot]); });
     team.sync();
     team.each(c_.shape.experts, [&](int expert) { reserve_edges(team, expert); });
   }

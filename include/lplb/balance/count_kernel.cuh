@@ -2,12 +2,12 @@
 //
 // Each block fills a histogram in its shared memory. The blocks are one cluster, and add theirs to
 // the first block's between two cluster barriers. Only that block writes, so the result needs no
-// clearing beforehand.
+// clearing beforehand. With peers, it writes to their inboxes instead.
 #pragma once
 
 #include <cooperative_groups.h>
 
-#include "lplb/balance/inputs.h"
+#include "lplb/balance/inbox.cuh"
 #include "lplb/common/launch.cuh"
 #include "lplb/common/reduce.cuh"
 
@@ -30,11 +30,57 @@ __device__ __forceinline__ void for_each_id(Integers ids, int64_t first, int64_t
   });
 }
 
+// What the first block knows of an exchange with peers. Its last threads each stand for a rank.
 template <int kThreads>
-__global__ __launch_bounds__(kThreads) void count_kernel(const CountArguments arguments) {
+class Sender {
+  static_assert(kMaxRanks <= kThreads);
+
+ public:
+  // A barrier must come between this and send(). `inboxes` is shared memory, for each rank.
+  __device__ __forceinline__ Sender(const CountArguments& arguments, uint32_t** inboxes)
+      : peers_(arguments.peers), shape_(arguments.setup.shape), inboxes_(inboxes) {
+    if (!peers_.own || blockIdx.x > 0) return;
+    call_ = Inbox::calls(peers_) + 1;
+    if (receiver() >= shape_.ranks) return;
+    uint32_t* const inbox = peers_.inboxes[receiver()];
+    Inbox::release();
+    inboxes_[receiver()] = inbox;
+  }
+
+  __device__ __forceinline__ void send(const uint32_t* row) const {
+    const Inbox inbox(peers_, shape_, call_);
+    const int experts = shape_.experts, rank = peers_.rank;
+    if (receiver() < shape_.ranks) inbox.send(inboxes_[receiver()], rank, experts, row[experts]);
+    const int parts = max(kThreads / experts, 1);
+#pragma unroll 1
+    for (int job = threadIdx.x; job < parts * experts; job += kThreads)
+#pragma unroll 4
+      for (int to = job / experts; to < shape_.ranks; to += parts)
+        inbox.send(inboxes_[to], rank, job % experts, row[job % experts]);
+    if (threadIdx.x == 0) Inbox::calls(peers_) = call_;
+  }
+
+ private:
+  __device__ __forceinline__ static int receiver() { return kThreads - 1 - threadIdx.x; }
+
+  const Peers& peers_;
+  const Shape& shape_;
+  uint32_t** const inboxes_;
+  uint32_t call_ = 0;
+};
+
+struct CountMemory {
+  uint32_t* inboxes[kMaxRanks];
+  uint32_t histogram[kMaxExperts + 1];
+};
+
+template <int kThreads>
+__global__ __launch_bounds__(kThreads) void count_kernel(
+    const __grid_constant__ CountArguments arguments) {
   const Setup& setup = arguments.setup;
   const int experts = setup.shape.experts, size = experts + arguments.signs();
-  uint32_t* const histogram = &shared_memory<uint32_t>();
+  CountMemory& memory = shared_memory<CountMemory>();
+  uint32_t* const histogram = memory.histogram;
   for (int i = threadIdx.x; i < size; i += kThreads) histogram[i] = 0;
   __syncthreads();
   wait_for_previous_kernel();
@@ -45,6 +91,7 @@ __global__ __launch_bounds__(kThreads) void count_kernel(const CountArguments ar
 #pragma unroll
   for (int k = 0, slot = threadIdx.x; k < kMaxSlots / kThreads; ++k, slot += kThreads)
     if (signs && slot < setup.shape.slots) held[k] = setup.phy2log[slot];
+  const Sender<kThreads> sender(arguments, memory.inboxes);
   const int64_t valid = arguments.picks.valid_size();
   for_each_id<4>(arguments.picks.ids, blockIdx.x * kThreads + threadIdx.x, valid,
                  gridDim.x * kThreads, [&](auto id) {
@@ -70,6 +117,7 @@ __global__ __launch_bounds__(kThreads) void count_kernel(const CountArguments ar
   } else {
     __syncthreads();
   }
+  if (arguments.peers.own) return sender.send(histogram);
   for (int i = threadIdx.x; i < size; i += kThreads) arguments.counts[i] = histogram[i];
 }
 

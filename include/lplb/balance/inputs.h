@@ -32,18 +32,28 @@ struct Shape {
   Divisor per_rank;
 };
 
+// How empty slots get copies.
+struct Fill {
+  static constexpr int kTargetBits = 16;
+
+  uint32_t target;   // the imbalance that is good enough, times 2^kTargetBits; 0 leaves them empty
+  Divisor per_node;  // ranks among which a copy must stay
+};
+
 // What turns counts into quotas. All ranks need the same.
 struct Setup {
   // Counts that are exchanged end in a "signature" of the sender's setup: the sum of this hash over
   // the slots.
   LPLB_HOST_DEVICE uint32_t signature_of(uint32_t slot, uint32_t expert) const {
     const auto mix = [](uint32_t bits) { return (bits ^ bits >> 16) * 0x9e3779b1u; };
-    return mix(mix(mix(expert * kMaxSlots + slot) + tile.value()));
+    const uint32_t options = mix(mix(tile.value()) + fill.target) + fill.per_node.value();
+    return mix(mix(mix(expert * kMaxSlots + slot) + options));
   }
 
   Shape shape;
   const int64_t* phy2log;
   Divisor tile;
+  Fill fill;
 };
 
 // topk_ids, flattened.
@@ -60,19 +70,31 @@ struct Picks {
   }
 };
 
+// For an exchange through peer memory; see inbox.cuh.
+struct Peers {
+  static constexpr int kHeaderWords = 32;  // src/lplb_ext/balance/exchange.py has the same
+
+  uint32_t* own;             // this rank's inbox, or null for no such exchange
+  uint32_t* const* inboxes;  // of all ranks
+  int rank;
+  uint64_t timeout_ns;
+};
+
 struct CountArguments {
   LPLB_HOST_DEVICE bool signs() const { return setup.phy2log; }
 
   Setup setup;  // without a placement, only its number of experts is used
   Picks picks;
   int32_t* counts;  // for each expert; then the signature, if it signs
+  Peers peers;      // who get those instead
 };
 
 struct PlanArguments {
   Setup setup;
   Integers counts;
   int64_t batch, counts_stride;
-  int32_t* quotas;
+  bool gives_experts;  // in each slot; else its quota
+  int32_t* results;
 };
 
 // The counts of `rows` ranks from `first_rank` on. The other ranks have no picks. With no rows at
@@ -101,6 +123,7 @@ struct DispatchArguments {
   int shared_experts;  // this many ids after the routed ones give the numbers after the slots
   void* slots;         // of the ids' type
   Traffic traffic;
+  Peers peers;  // who send the rows of `by_rank`
 };
 
 }  // namespace lplb::balance

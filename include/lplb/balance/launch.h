@@ -7,8 +7,21 @@
 
 namespace lplb::balance {
 
+// Filling has kernels of its own, so that it costs the others no registers.
+template <bool kFills>
+cudaError_t launch_plan(const PlanArguments& arguments, cudaStream_t stream);
+template <bool kFills>
+cudaError_t launch_dispatch(const DispatchArguments& arguments, cudaStream_t stream);
+
 cudaError_t launch(const CountArguments& arguments, cudaStream_t stream);
-cudaError_t launch(const PlanArguments& arguments, cudaStream_t stream);
-cudaError_t launch(const DispatchArguments& arguments, cudaStream_t stream);
+
+inline cudaError_t launch(const PlanArguments& arguments, cudaStream_t stream) {
+  return (arguments.setup.fill.target ? launch_plan<true> : launch_plan<false>)(arguments, stream);
+}
+
+inline cudaError_t launch(const DispatchArguments& arguments, cudaStream_t stream) {
+  const bool fills = arguments.setup.fill.target;
+  return (fills ? launch_dispatch<true> : launch_dispatch<false>)(arguments, stream);
+}
 
 }  // namespace lplb::balance

@@ -33,7 +33,7 @@ class Orientation {
         places_(arena.take<Place>(2 * kMaxForestEdges)) {}
 
   LPLB_HOST_DEVICE static bool is_worth_trying(Copies::Sizes sizes) {
-    return sizes.edges && sizes.edges <= least(kMaxForestEdges, sizes.splits + sizes.linked);
+    return sizes.edges <= least(kMaxForestEdges, sizes.splits + sizes.linked);
   }
 
   // For every rank, and a barrier before find().

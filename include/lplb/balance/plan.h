@@ -119,4 +119,11 @@ struct Plan {
   }
 };
 
+// For the caller's result. A copy that the plan leaves unused is not worth its transfer.
+LPLB_HOST_DEVICE int expert_to_hold(const Setup& setup, const Copies& copies,
+                                    const uint32_t* quotas, int slot) {
+  const bool is_unused = setup.fill.target && !quotas[slot] && setup.phy2log[slot] < 0;
+  return is_unused ? -1 : copies.expert_in[slot];
+}
+
 }  // namespace lplb::balance

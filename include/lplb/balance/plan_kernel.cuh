@@ -1,5 +1,7 @@
-// Planning alone: one block for each set of counts, which all its warps index and its first ones
-// plan.
+// Placing and planning alone: one block for each set of counts.
+//
+// All of its warps index the placement, and the first ones plan. To fill empty slots, the block
+// plans twice: for the given placement, and then for Placer's.
 #pragma once
 
 #include "lplb/balance/block_planner.cuh"
@@ -7,34 +9,57 @@
 
 namespace lplb::balance {
 
-struct BatchPlanner : BlockPlanner {
+template <bool kFills>
+class BatchPlanner {
+ public:
   LPLB_HOST_DEVICE BatchPlanner(Arena& shared, const PlanArguments& arguments)
-      : BlockPlanner(shared, arguments.setup) {}
+      : a_(arguments), planner_(shared, arguments.setup) {}
+
+  __device__ __forceinline__ void run() const {
+    const BlockTeam block;
+    const Shape& shape = a_.setup.shape;
+    planner_.clear(block);
+    __syncthreads();
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    block.each(shape.experts, [&](int expert) {
+      planner_.plan.totals[expert] = as_count(a_.counts[blockIdx.x * a_.counts_stride + expert]);
+    });
+#pragma unroll 1
+    for (bool is_given = true;; is_given = false) {
+      planner_.builder.find_holders(block, is_given ? a_.setup.phy2log : nullptr);
+      __syncthreads();
+      planner_.prepare(block);
+      __syncthreads();
+      if (PlanningTeam::holds_this_warp()) planner_.run();
+      if (!kFills || !is_given) break;
+      planner_.place_and_clear();
+    }
+    if (!PlanningTeam::holds_this_warp()) return;
+    int32_t* const results = a_.results + int64_t(blockIdx.x) * shape.slots;
+    PlanningTeam().each(shape.slots, [&](int slot) { results[slot] = planner_.result(a_, slot); });
+  }
+
+ private:
+  const PlanArguments& a_;
+  const BlockPlanner<kFills> planner_;
 };
 
-template <int kMaxThreads>
-__global__ __launch_bounds__(kMaxThreads, 1) void plan_kernel(
+constexpr int kMaxPlanThreads = 1024;
+
+template <bool kFills>
+__global__ __launch_bounds__(kMaxPlanThreads, 1) void plan_kernel(
     const __grid_constant__ LaidOut<PlanArguments> params) {
-  const PlanArguments& arguments = params.arguments;
-  const Shape& shape = arguments.setup.shape;
-  const BatchPlanner planner = params.arrays<BatchPlanner>();
-  const BlockTeam team;
-  planner.clear(team);
-  __syncthreads();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-  team.each(shape.experts, [&](int expert) {
-    planner.plan.totals[expert] =
-        as_count(arguments.counts[blockIdx.x * arguments.counts_stride + expert]);
-  });
-  planner.builder.find_holders(team, arguments.setup.phy2log);
-  __syncthreads();
-  planner.prepare(team);
-  __syncthreads();
-  if (!PlanningTeam::holds_this_warp()) return;
-  planner.run();
-  int32_t* const quotas = arguments.quotas + int64_t(blockIdx.x) * shape.slots;
-  PlanningTeam().each(shape.slots, [&](int slot) { quotas[slot] = planner.plan.quotas[slot]; });
+  params.arrays<BatchPlanner<kFills>>().run();
+}
+
+template <bool kFills>
+cudaError_t launch_plan(const PlanArguments& arguments, cudaStream_t stream) {
+  const int slots = round_up(arguments.setup.shape.slots, 32);
+  const int threads = least(greatest(slots, kPlanningThreads), kMaxPlanThreads);
+  LaidOut<PlanArguments> params{arguments};
+  const size_t bytes = params.lay_out<BatchPlanner<kFills>>();
+  return lplb::launch<plan_kernel<kFills>>({arguments.batch, threads, bytes}, stream, params);
 }
 
 }  // namespace lplb::balance

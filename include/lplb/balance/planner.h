@@ -7,6 +7,7 @@
 
 #include "lplb/balance/forest_planner.h"
 #include "lplb/balance/list_graph.h"
+#include "lplb/balance/placer.h"
 #include "lplb/balance/ties.h"
 
 namespace lplb::balance {
@@ -39,6 +40,7 @@ class Planner {
   template <class Team, class Flow>
   LPLB_HOST_DEVICE void run(const Team& team, Flow flow) const {
     plan.sum_up(team, copies.shape);
+    if (!copies.sizes->splits) return team.sync();
     if (!Orientation::is_worth_trying(*copies.sizes) || !forest_.run(team)) {
       team.sync();
       plan.guess_splits(team, copies);
@@ -46,6 +48,11 @@ class Planner {
     }
     team.sync();
     if (!plan.counts_picks()) ties_.run(team);
+  }
+
+  LPLB_HOST_DEVICE int result(const PlanArguments& arguments, int slot) const {
+    if (!arguments.gives_experts) return plan.quotas[slot];
+    return expert_to_hold(arguments.setup, copies, plan.quotas, slot);
   }
 
   const Copies copies;

@@ -29,25 +29,27 @@ class TieBreaker {
     team.sync();
     LPLB_ROLLED
     for (int pass = 0; pass < kPasses; ++pass) {
-      bool offered = false;
+      bool offered = false, saved = false;
       team.each(sizes.edges, [&](int at) {
         const Pair pair = pair_at(at, pass);
         const Offer offer = offers_[at] = best_offer(pair, pass);
         if (!offer.urgency) return;
         team.raise(most_urgent_[pair.mine.rank()], offer.urgency);
         team.raise(most_urgent_[pair.other.rank()], offer.urgency);
-        offered = true;
+        offered = true, saved |= offer.urgency & kSavesACopy;
       });
       if (!team.any(offered)) return;
       team.each(sizes.edges, [&](int at) {
         if (offers_[at].urgency) take_if_first(pair_at(at, pass), offers_[at]);
       });
-      team.sync();
+      // A third pass for the picks alone saves the layer less time than it takes.
+      if (!team.any(saved) && pass) return;
     }
   }
 
  private:
-  static constexpr int kPasses = 4;  // later ones save the layer less time than they take
+  static constexpr int kPasses = 4;
+  static constexpr uint32_t kSavesACopy = 1 << 29;
 
   struct Pair {
     Edge mine, other;
@@ -104,7 +106,8 @@ class TieBreaker {
     uint32_t bits;
     memcpy(&bits, &picks, sizeof bits);
     static_assert(kPasses <= 4 && kMaxSlots == 1 << 12);
-    return {uint32_t(pass) << 30 | saves_a_copy << 29 | bits >> 14 << 12 | pair.mine.slot(), quota};
+    return {uint32_t(pass) << 30 | saves_a_copy * kSavesACopy | bits >> 14 << 12 | pair.mine.slot(),
+            quota};
   }
 
   // The most tiles that a copy may have.

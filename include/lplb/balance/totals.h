@@ -6,38 +6,48 @@
 
 namespace lplb::balance {
 
-// Adds every `step`-th row of an expert's counts, from `row` on, to its total. Those of lower ranks
-// are also added to `earlier`.
-template <class Team>
-LPLB_HOST_DEVICE void add_counts(const Team& team, const DispatchArguments& arguments, int expert,
-                                 int row, int step, uint32_t* totals, uint32_t* earlier) {
-  const CountsByRank& by_rank = arguments.by_rank;
-  const int own_row = arguments.rank - by_rank.first_rank;
-  uint32_t total = !by_rank.rows && !row, before = 0;
-  by_rank.counts.visit([&](auto* counts) {
-    constexpr int kInFlight = 64 / sizeof(*counts);
+// One member's share of an expert's counts: every `step`-th row, from `row` on.
+struct ColumnSum {
+  // `load(row, counts)` gets kRows of them at once, and 0 for rows past the last.
+  template <int kRows, class Load>
+  LPLB_HOST_DEVICE void add(const DispatchArguments& arguments, Load load) {
+    const int own_row = arguments.rank - arguments.by_rank.first_rank;
     LPLB_ROLLED
-    for (; row < by_rank.rows; row += kInFlight * step) {
-      for (int k = 0; k < kInFlight; ++k) {
-        const int at = row + k * step;
-        const uint32_t count =
-            as_count(at < by_rank.rows ? counts[at * by_rank.stride + expert] : 0);
-        total += count;
-        before += at < own_row ? count : 0;
-      }
+    for (; row < arguments.by_rank.rows; row += kRows * step) {
+      uint32_t counts[kRows];
+      load(row, counts);
+      for (int k = 0; k < kRows; ++k)
+        total += counts[k], earlier += row + k * step < own_row ? counts[k] : 0;
     }
-  });
-  team.add(totals[expert], total);
-  team.add(earlier[expert], before);
-}
+  }
+
+  LPLB_HOST_DEVICE void add(const DispatchArguments& arguments) {
+    const CountsByRank& by_rank = arguments.by_rank;
+    total = !by_rank.rows && !row;
+    by_rank.counts.visit([&](auto* given) {
+      constexpr int kRows = 64 / sizeof(*given);
+      add<kRows>(arguments, [&](int at, uint32_t* counts) {
+        for (int k = 0; k < kRows; ++k, at += step)
+          counts[k] = as_count(at < by_rank.rows ? given[at * by_rank.stride + expert] : 0);
+      });
+    });
+  }
+
+  int expert, row, step;
+  uint32_t total = 0, earlier = 0;  // the second of lower ranks only
+};
 
 // Ranks with different setups would send picks to slots that hold other experts.
+LPLB_HOST_DEVICE void check_signatures(uint32_t one, uint32_t other) {
+  require(one == other,
+          "Balancer: the ranks that exchange counts differ in phy2log or in their options");
+}
+
 LPLB_HOST_DEVICE void check_signature(const DispatchArguments& arguments, int row) {
   const CountsByRank& by_rank = arguments.by_rank;
   const int experts = arguments.setup.shape.experts;
   if (by_rank.stride == experts) return;
-  require(by_rank.counts[row * by_rank.stride + experts] == by_rank.counts[experts],
-          "Balancer: the ranks that exchange counts differ in phy2log or in their options");
+  check_signatures(by_rank.counts[row * by_rank.stride + experts], by_rank.counts[experts]);
 }
 
 }  // namespace lplb::balance

@@ -72,6 +72,36 @@ class BlockTeam : public Atomics {
   uint64_t* partial_ = nullptr;
 };
 
+// Any one warp.
+struct WarpTeam : Atomics {
+  template <class Visit>
+  __device__ __forceinline__ void each(int count, Visit visit) const {
+#pragma unroll 1
+    for (int i = lane_id(); i < count; i += 32) visit(i);
+  }
+
+  template <class Run>
+  __device__ __forceinline__ void once(Run run) const {
+    if (lane_id() == 0) run();
+  }
+
+  __device__ __forceinline__ void sync() const { __syncwarp(); }
+  __device__ __forceinline__ bool any(bool mine) const {
+    __syncwarp();
+    return __any_sync(kFullWarp, mine);
+  }
+  template <class... T>
+  __device__ __forceinline__ void sums(T&... mine) const {
+    __syncwarp();
+    ((mine = __reduce_add_sync(kFullWarp, mine)), ...);
+  }
+  template <class... T>
+  __device__ __forceinline__ void maxima(T&... mine) const {
+    __syncwarp();
+    ((mine = __reduce_max_sync(kFullWarp, mine)), ...);
+  }
+};
+
 // Some warps of a block, while the others do something else. Parts that work at the same time need
 // different barriers, from 1 to 15.
 template <int kFirst, int kThreads, int kBarrier>
@@ -108,6 +138,14 @@ struct PartOfBlock : Atomics {
   __device__ __forceinline__ void each(int count, Visit visit) const {
 #pragma unroll 1
     for (int i = member(); i < count; i += kThreads) visit(i);
+  }
+
+  // Tries the indices below `count` on a warp each. Only the first that passes is of use, so a team
+  // that takes them in order may stop there. No barrier.
+  template <class Try>
+  __device__ __forceinline__ void each_in_parts(int count, Try passes) const {
+#pragma unroll 1
+    for (int i = warp_id() - kFirst / 32; i < count; i += kThreads / 32) passes(WarpTeam(), i);
   }
 
   __device__ __forceinline__ void sync() const {
@@ -149,31 +187,6 @@ struct PartOfBlock : Atomics {
   }
 
   Partial* partial_;
-};
-
-// Any one warp.
-struct WarpTeam : Atomics {
-  template <class Visit>
-  __device__ __forceinline__ void each(int count, Visit visit) const {
-#pragma unroll 1
-    for (int i = lane_id(); i < count; i += 32) visit(i);
-  }
-
-  __device__ __forceinline__ void sync() const { __syncwarp(); }
-  __device__ __forceinline__ bool any(bool mine) const {
-    __syncwarp();
-    return __any_sync(kFullWarp, mine);
-  }
-  template <class... T>
-  __device__ __forceinline__ void sums(T&... mine) const {
-    __syncwarp();
-    ((mine = __reduce_add_sync(kFullWarp, mine)), ...);
-  }
-  template <class... T>
-  __device__ __forceinline__ void maxima(T&... mine) const {
-    __syncwarp();
-    ((mine = __reduce_max_sync(kFullWarp, mine)), ...);
-  }
 };
 
 }  // namespace lplb

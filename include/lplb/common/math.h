@@ -50,6 +50,14 @@ LPLB_HOST_DEVICE int count_bits(uint32_t word) {
 #endif
 }
 
+LPLB_HOST_DEVICE int bit_width(uint32_t word) {
+#ifdef __CUDA_ARCH__
+  return 32 - __clz(word);
+#else
+  return std::bit_width(word);
+#endif
+}
+
 // The first index from `low` on that passes a test which later ones pass too, or else `high`.
 template <class Test>
 LPLB_HOST_DEVICE int first_where(int low, int high, Test test) {

@@ -7,12 +7,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lplb_ext._checks import check_int
-from lplb_ext.balance.checks import MAX_COUNT, checked_placement
-from lplb_ext.balance.exchange import CollectiveExchange, checked_rank
-from lplb_ext.balance.ops import ALL_RANKS, OWN, SIGNED
+from lplb_ext._checks import check_int, check_number
+from lplb_ext.balance.checks import EMPTY_SLOT, MAX_COUNT, MAX_RANKS, checked_placement
+from lplb_ext.balance.exchange import (
+    CollectiveExchange,
+    Counts,
+    Exchange,
+    PeerExchange,
+    check_exchange,
+    checked_rank,
+)
+from lplb_ext.balance.ops import ALL_RANKS, OWN
 
 NumValid = Tensor | int | None
+_TARGET_UNIT = 2**16  # the kernels take an imbalance in these parts
 
 
 class Route(NamedTuple):
@@ -41,6 +49,12 @@ class Balancer(nn.Module):
             it, a call balances this rank's picks as if no other rank had any.
         tile: The rows that the experts' matrix product works on at a time. A slot costs
             ceil(quota / tile), and the busiest rank's cost is the least possible.
+        fill_empty: Whether the slots of -1 get copies anew for each batch.
+        target_imbalance: With `fill_empty`, no copy is made to get below this.
+        ranks_per_node: With `fill_empty`, a copy stays within a run of this many ranks.
+        exchange: "collective" is an all-gather. "peer" goes through symmetric memory, inside the
+            kernels; all members must then make their modules in the same order.
+        peer_timeout: The seconds after which a rank that has not come is an error, with "peer".
         shared_experts: Whether the ids from `experts` to `2 * experts - 1` are fused shared
             experts. If not, they give -1.
     """
@@ -48,8 +62,11 @@ class Balancer(nn.Module):
     phy2log: Tensor  # the only state: each call reads it anew
     # Also the values for a module that was pickled without them.
     tile = 1
+    fill_empty = False
+    target_imbalance = 1.0
+    ranks_per_node: int | None = None
     shared_experts = True
-    _exchange: CollectiveExchange | None = None
+    _exchange: Exchange | None = None
     _placement_while_on_meta: Tensor | None = None
 
     def __init__(
@@ -61,6 +78,11 @@ class Balancer(nn.Module):
         rank: int | None = None,
         exchange_group: "dist.ProcessGroup | None" = None,
         tile: int = 1,
+        fill_empty: bool = False,
+        target_imbalance: float = 1.0,
+        ranks_per_node: int | None = None,
+        exchange: str = "collective",
+        peer_timeout: float = 600,
         shared_experts: bool = True,
     ) -> None:
         super().__init__()
@@ -70,8 +92,17 @@ class Balancer(nn.Module):
         self.num_ranks = int(num_ranks)
         self.num_slots, self.num_experts = len(placement), len(copies)
         self.tile, self.shared_experts = int(tile), bool(shared_experts)
+        self.fill_empty = bool(fill_empty)
+        self._check_can_fill(placement)
+        check_number("target_imbalance", target_imbalance, 1, MAX_RANKS)
+        self.target_imbalance = float(target_imbalance)
+        self.ranks_per_node = _checked_node(ranks_per_node, self.num_ranks)
+        check_exchange(exchange, exchange_group, peer_timeout)
         self.rank = checked_rank(rank, self.num_ranks, exchange_group)
-        self.exchange_group = exchange_group
+        if exchange == "peer" and exchange_group is not None:
+            self._exchange = PeerExchange(exchange_group, self.num_experts, device, peer_timeout)
+        else:
+            self.exchange_group = exchange_group
         self.register_buffer("phy2log", torch.empty_like(placement, device=device))
         self._install(placement)
 
@@ -85,24 +116,22 @@ class Balancer(nn.Module):
 
     def forward(self, topk_ids: Tensor, num_valid: NumValid = None) -> Tensor:
         """Counts, exchanges, plans and dispatches. Every rank must call, also with no tokens."""
-        return self._dispatch(topk_ids, *self._exchanged(topk_ids, num_valid), self.rank, num_valid)
+        return self._dispatch(topk_ids, self._exchanged(topk_ids, num_valid), self.rank, num_valid)
 
     def route(self, topk_ids: Tensor, num_valid: NumValid = None) -> Route:
         """As a call of the module, and the same launches also give the all-to-all's sizes."""
-        counts, source = self._exchanged(topk_ids, num_valid)
-        return Route(
-            *torch.ops.lplb._route_picks.default(
-                topk_ids, counts, source, *self._setup(), self.rank, *_by_place(num_valid)
-            )
-        )
+        counts = self._exchanged(topk_ids, num_valid)
+        arguments = self._arguments(topk_ids, counts, self.rank, num_valid)
+        return Route(*torch.ops.lplb._route_picks.default(*arguments))
 
     def lookup(self, topk_ids: Tensor, num_valid: NumValid = None) -> Tensor:
         """Slots with no count and no exchange, for batches too small to repay those.
 
         Each expert uses one copy, the same on every rank, and the busiest rank has as few experts
-        in use as possible. All ranks must choose alike between this and a call of the module.
+        in use as possible. No empty slot is filled. All ranks must choose alike between this and a
+        call of the module.
         """
-        return self._dispatch(topk_ids, None, OWN, self.rank, num_valid)
+        return self._dispatch(topk_ids, Counts(None, OWN), self.rank, num_valid)
 
     def count(self, topk_ids: Tensor, num_valid: NumValid = None) -> Tensor:
         """The picks of each expert, (experts,) int32.
@@ -114,8 +143,13 @@ class Balancer(nn.Module):
         """
         return self._count(topk_ids, num_valid, signed=False)
 
+    def place(self, counts: Tensor) -> Tensor:
+        """`phy2log` with the copies for these counts: (..., experts) -> (..., slots)."""
+        phy2log: Tensor = torch.ops.lplb._place_copies.default(counts, *self._setup())
+        return phy2log
+
     def plan(self, counts: Tensor) -> Tensor:
-        """Quotas with the least possible peak: (..., experts) -> (..., slots) int32."""
+        """Quotas with the least possible peak for `place(counts)`: (..., slots) int32."""
         quotas: Tensor = torch.ops.lplb._plan_quotas.default(counts, *self._setup())
         return quotas
 
@@ -130,45 +164,61 @@ class Balancer(nn.Module):
         Padding and negative ids give -1. An id from `experts` to `2 * experts - 1` is a fused
         shared expert, and gives `slots + id - experts`. A larger one gives -1.
         """
-        return self._dispatch(topk_ids, counts_by_rank, ALL_RANKS, rank, num_valid)
+        return self._dispatch(topk_ids, Counts(counts_by_rank, ALL_RANKS), rank, num_valid)
 
     def update(self, phy2log: Tensor | Sequence[int]) -> None:
         """Installs a placement of the same size in place, on the current stream.
 
         Captured graphs use it from their next replay. A refused placement changes nothing.
         """
-        self._install(self._checked(phy2log))
+        placement, _ = checked_placement(phy2log, self.num_ranks, self.num_experts, self.num_slots)
+        self._check_can_fill(placement)
+        self._install(placement)
 
     def extra_repr(self) -> str:
-        names = "num_ranks", "num_slots", "num_experts", "rank", "tile"
+        names = "num_ranks", "num_slots", "num_experts", "rank", "tile", "fill_empty"
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
-    def _setup(self) -> tuple[Tensor, list[int]]:
-        return self.phy2log, [self.num_ranks, self.num_experts, self.tile, int(self.shared_experts)]
+    def _setup(self, counts: Counts | None = None) -> tuple[Tensor, list[int]]:
+        fills = self.fill_empty and (counts is None or counts.tensor is not None)
+        return self.phy2log, [
+            self.num_ranks,
+            self.num_experts,
+            self.tile,
+            int(self.shared_experts),
+            int(self.target_imbalance * _TARGET_UNIT) if fills else 0,
+            self.ranks_per_node or self.num_ranks,
+            counts.own_inbox if counts else 0,
+            counts.timeout_ms if counts else 0,
+        ]
 
     def _count(self, topk_ids: Tensor, num_valid: NumValid, *, signed: bool) -> Tensor:
         """Signed counts end in a hash of the setup, which `_dispatch` compares across the ranks."""
         phy2log, options = self._setup()
         counts: Tensor = torch.ops.lplb._count_picks.default(
-            topk_ids, phy2log if signed else None, options, *_by_place(num_valid)
+            topk_ids, phy2log if signed else None, options, *_on_device_and_host(num_valid)
         )
         return counts
 
-    def _exchanged(self, topk_ids: Tensor, num_valid: NumValid) -> tuple[Tensor, int]:
+    def _exchanged(self, topk_ids: Tensor, num_valid: NumValid) -> Counts:
         if self._exchange is None:
-            return self.count(topk_ids, num_valid), OWN
-        return self._exchange.gather(self._count(topk_ids, num_valid, signed=True)), SIGNED
+            return Counts(self.count(topk_ids, num_valid), OWN)
+        return self._exchange.start(lambda: self._count(topk_ids, num_valid, signed=True))
 
-    def _dispatch(
-        self, topk_ids: Tensor, counts: Tensor | None, source: int, rank: int, num_valid: NumValid
-    ) -> Tensor:
-        slots: Tensor = torch.ops.lplb._dispatch_picks.default(
-            topk_ids, counts, source, *self._setup(), rank, *_by_place(num_valid)
-        )
+    def _arguments(
+        self, topk_ids: Tensor, counts: Counts, rank: int, num_valid: NumValid
+    ) -> tuple[object, ...]:
+        setup = self._setup(counts)
+        return topk_ids, counts.tensor, counts.source, *setup, rank, *_on_device_and_host(num_valid)
+
+    def _dispatch(self, topk_ids: Tensor, counts: Counts, rank: int, num_valid: NumValid) -> Tensor:
+        arguments = self._arguments(topk_ids, counts, rank, num_valid)
+        slots: Tensor = torch.ops.lplb._dispatch_picks.default(*arguments)
         return slots
 
-    def _checked(self, phy2log: Tensor | Sequence[int]) -> Tensor:
-        return checked_placement(phy2log, self.num_ranks, self.num_experts, self.num_slots)[0]
+    def _check_can_fill(self, placement: Tensor) -> None:
+        if self.fill_empty and not (placement == EMPTY_SLOT).any():
+            raise ValueError(f"fill_empty is True, but needs a slot of {EMPTY_SLOT} in phy2log")
 
     def _install(self, placement: Tensor) -> None:
         with torch.inference_mode():  # in which the buffer may have been made
@@ -180,7 +230,7 @@ class Balancer(nn.Module):
         """Carries the placement through the meta device and `to_empty`, which drop its values."""
         before = self.phy2log
         placement = self._placement_while_on_meta if before.is_meta else before
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         if self.phy2log is not before and placement is not None:
             self._install(placement)
         return self
@@ -193,6 +243,16 @@ class Balancer(nn.Module):
             super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-def _by_place(num_valid: NumValid) -> tuple[Tensor | None, int | None]:
-    """On the device, and on the host."""
+def _checked_node(ranks_per_node: int | None, num_ranks: int) -> int | None:
+    if ranks_per_node is None:
+        return None
+    check_int("ranks_per_node", ranks_per_node, 1, num_ranks)
+    if num_ranks % ranks_per_node:
+        raise ValueError(
+            f"ranks_per_node is {ranks_per_node}, but needs to divide num_ranks, {num_ranks}"
+        )
+    return int(ranks_per_node)
+
+
+def _on_device_and_host(num_valid: NumValid) -> tuple[Tensor | None, int | None]:
     return (num_valid, None) if isinstance(num_valid, Tensor) else (None, num_valid)

@@ -1,30 +1,43 @@
 """How the ranks learn each other's counts."""
 
-from typing import NoReturn
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lplb_ext._checks import check_int
+from lplb_ext._checks import check_int, check_number
+from lplb_ext.balance.ops import PEERS, SIGNED
 
 # Newer releases of torch warn about the older name.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_HEADER_WORDS = 32  # of an inbox; include/lplb/balance/inputs.h has the same
 
 
-class CollectiveExchange:
-    """One all-gather over a process group."""
+class Counts(NamedTuple):
+    """Where a dispatch finds the ranks' counts."""
+
+    tensor: Tensor | None
+    source: int  # one of those in ops.py
+    own_inbox: int = 0
+    timeout_ms: int = 0
+
+
+class Exchange(ABC):
+    """Copies of a module share theirs."""
 
     def __init__(self, group: "dist.ProcessGroup") -> None:
         self.group = group
         self.rank, self.members = dist.get_rank(group), dist.get_world_size(group)
 
-    def gather(self, counts: Tensor) -> Tensor:
-        """A row for each member."""
-        rows = counts.new_empty(self.members * len(counts))
-        _all_gather(rows, counts, group=self.group)
-        return rows.view(self.members, -1)
+    @abstractmethod
+    def start(self, count: Callable[[], Tensor]) -> Counts:
+        """`count` gives this rank's signed counts. The result goes to one dispatch."""
 
-    def __deepcopy__(self, memo: object) -> "CollectiveExchange":
+    def __deepcopy__(self, memo: object) -> "Exchange":
         return self
 
     def __reduce__(self) -> NoReturn:
@@ -32,6 +45,71 @@ class CollectiveExchange:
             "A Balancer with an exchange_group cannot be pickled, since the group lives only in "
             "this process. Save the model's state_dict() instead."
         )
+
+
+class CollectiveExchange(Exchange):
+    """One all-gather."""
+
+    def start(self, count: Callable[[], Tensor]) -> Counts:
+        own = count()
+        rows = own.new_empty(self.members * len(own))
+        _all_gather(rows, own, group=self.group)
+        return Counts(rows.view(self.members, -1), SIGNED)
+
+
+class PeerExchange(Exchange):
+    """Inside the kernels; see include/lplb/balance/inbox.cuh. All members make theirs together."""
+
+    def __init__(
+        self, group: "dist.ProcessGroup", experts: int, device: torch.device, timeout: float
+    ) -> None:
+        super().__init__(group)
+        if not torch.cuda.is_available():
+            raise RuntimeError('exchange="peer" needs a GPU, but torch sees none')
+        index = device.index if device.type == "cuda" else None
+        index = torch.cuda.current_device() if index is None else index
+        inbox, self._addresses, _ = _shared_inboxes(group, experts, index)
+        self._own_inbox, self._timeout_ms = inbox.data_ptr(), round(1000 * timeout)
+
+    def start(self, count: Callable[[], Tensor]) -> Counts:
+        return Counts(self._addresses, PEERS, self._own_inbox, self._timeout_ms)
+
+
+def inbox_words(ranks: int, experts: int) -> int:
+    return _HEADER_WORDS + 2 * ranks * (experts + 1)
+
+
+# Never dropped: a captured graph may still use them, and ranks would not drop theirs together.
+@functools.cache
+def _shared_inboxes(
+    group: "dist.ProcessGroup", experts: int, gpu: int
+) -> tuple[Tensor, Tensor, object]:
+    """This rank's inbox, the addresses of all, and what keeps those mapped."""
+    from torch.distributed import _symmetric_memory  # it takes a while to import
+
+    device, words = torch.device("cuda", gpu), inbox_words(dist.get_world_size(group), experts)
+    try:
+        inbox = _symmetric_memory.empty(words, dtype=torch.int32, device=device).zero_()
+        torch.cuda.synchronize(device)  # a peer may write as soon as it has the address
+        handle = _symmetric_memory.rendezvous(inbox, group)
+    except RuntimeError as error:
+        raise RuntimeError(
+            f'exchange="peer" needs GPUs that can map each other\'s memory: {error}'
+        ) from error
+    if not all(handle.buffer_ptrs):  # null for a rank on another node
+        raise RuntimeError('exchange="peer" cannot reach the memory of every rank in the group')
+    offsets = [0] * handle.world_size  # torch may put an inbox anywhere in a larger buffer
+    dist.all_gather_object(offsets, inbox.data_ptr() - handle.buffer_ptrs[handle.rank], group)
+    addresses = [start + offset for start, offset in zip(handle.buffer_ptrs, offsets, strict=True)]
+    return inbox, torch.tensor(addresses, device=device), handle
+
+
+def check_exchange(kind: str, group: "dist.ProcessGroup | None", timeout: float) -> None:
+    if kind not in ("collective", "peer"):
+        raise ValueError(f'exchange is {kind!r}, but needs to be "collective" or "peer"')
+    if kind == "peer" and group is None:
+        raise ValueError('exchange is "peer", but that needs an exchange_group')
+    check_number("peer_timeout", timeout, 0.001, 10**6)
 
 
 def checked_rank(rank: int | None, num_ranks: int, group: "dist.ProcessGroup | None") -> int:

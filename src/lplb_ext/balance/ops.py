@@ -10,8 +10,9 @@ from torch import Tensor
 
 from lplb_ext._library import check_same_device, op_without_gradient
 
-# What the counts of a dispatch are: this rank's, a row for every rank, or signed rows.
-OWN, ALL_RANKS, SIGNED = range(3)
+# What the counts of a dispatch are: this rank's, a row for every rank, signed rows, or the
+# addresses of the peers' inboxes. With those, the op also counts and sends.
+OWN, ALL_RANKS, SIGNED, PEERS = range(4)
 
 _SETUP = "Tensor phy2log, int[] options"
 _VALID = "Tensor? num_valid, SymInt? max_valid"
@@ -34,6 +35,7 @@ def _count_picks(
     return topk_ids.new_empty(options[1] + (phy2log is not None), dtype=torch.int32)
 
 
+@op_without_gradient(f"_place_copies(Tensor counts, {_SETUP}) -> Tensor")
 @op_without_gradient(f"_plan_quotas(Tensor counts, {_SETUP}) -> Tensor")
 def _plan_quotas(counts: Tensor, phy2log: Tensor, options: Sequence[int]) -> Tensor:
     check_same_device("Balancer.plan", **{"the balancer": phy2log}, counts=counts)

@@ -37,7 +37,15 @@ def exact_quotas(phy2log: Tensor, ranks: int, counts: Tensor, tile: int = 1) -> 
 def imbalance(quotas: Tensor, ranks: int) -> Tensor:
     """The peak over the mean, (...). NaN for a batch with no picks."""
     by_rank = quotas.unflatten(-1, (ranks, -1)).sum(-1).double()
-    return by_rank.amax(-1) * ranks / by_rank.sum(-1)
+    return torch.div(by_rank.amax(-1) * ranks, by_rank.sum(-1))
+
+
+def exact_imbalance(phy2log: Tensor, ranks: int, counts: Tensor) -> Tensor:
+    """With a placement for each layer: (layers, slots) and (layers, experts) to (layers,)."""
+    quotas = torch.empty_like(phy2log)
+    for layer, placement in enumerate(phy2log):
+        quotas[layer] = exact_quotas(placement, ranks, counts[layer])
+    return imbalance(quotas, ranks)
 
 
 def _in_proportion(phy2log: Tensor, counts: Tensor, shares: Tensor) -> Tensor:

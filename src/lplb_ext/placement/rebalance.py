@@ -8,7 +8,7 @@ from torch import Tensor
 from lplb_ext._checks import check_int
 from lplb_ext._library import library
 from lplb_ext.balance.checks import MAX_EXPERTS, MAX_RANKS, MAX_SLOTS
-from lplb_ext.balance.imbalance import exact_imbalance
+from lplb_ext.balance.splits import exact_imbalance
 
 _SIZES = "Tensor weight, int slots, int groups, int nodes, int ranks"
 library.define(f"_greedy_placement({_SIZES}, bool keep_twins) -> Tensor")

@@ -1,6 +1,7 @@
 """Balancer behind the two calls that SGLang makes in each layer."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,7 +11,7 @@ from torch.nn.functional import pad
 
 from lplb_ext.balance.balancer import Balancer, NumValid
 from lplb_ext.balance.checks import MAX_COUNT
-from lplb_ext.balance.exchange import CollectiveExchange
+from lplb_ext.balance.exchange import CollectiveExchange, Counts
 from lplb_ext.balance.ops import SIGNED
 
 
@@ -43,10 +44,11 @@ class _CoordinatorExchange:
     def __init__(self, group: GroupCoordinator) -> None:
         self.group, self.rank = group, group.rank_in_group
 
-    def gather(self, counts: Tensor) -> Tensor:
-        rows = counts.new_empty(self.group.world_size * len(counts))
-        self.group.all_gather_into_tensor(rows, counts)
-        return rows.view(self.group.world_size, -1)
+    def start(self, count: Callable[[], Tensor]) -> Counts:
+        own = count()
+        rows = own.new_empty(self.group.world_size * len(own))
+        self.group.all_gather_into_tensor(rows, own)
+        return Counts(rows.view(self.group.world_size, -1), SIGNED)
 
 
 def _tile_from_environment() -> int:
@@ -98,7 +100,8 @@ class LPLBSolver:
         counts = self.balancer._count(topk_ids, num_valid, signed=True)
         if self._exchange is None:
             return ExchangedCounts(self.balancer, counts[None], 0, num_valid)
-        rows = self._exchange.gather(counts)
+        rows = self._exchange.start(lambda: counts).tensor
+        assert rows is not None
         return ExchangedCounts(self.balancer, rows, self._exchange.rank, num_valid)
 
 
@@ -116,4 +119,4 @@ def dispatch_probability(
             "lplb_ext.sglang.LPLBSolver.solve"
         )
     counts, rank = solved.signed_counts, solved.rank
-    return solved.balancer._dispatch(topk_ids, counts, SIGNED, rank, solved.num_valid)
+    return solved.balancer._dispatch(topk_ids, Counts(counts, SIGNED), rank, solved.num_valid)

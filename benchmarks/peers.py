@@ -1,0 +1,82 @@
+"""What the exchange through peer memory adds to a route. The ranks are streams on one GPU."""
+
+import os
+import statistics
+
+import numpy as np
+import torch
+
+from benchmarks.balance import batch
+from benchmarks.measure import Call, data_folder, print_table
+from lplb_ext import Balancer
+from lplb_ext.balance.exchange import Counts
+from lplb_ext.balance.ops import SIGNED
+from tests.balance.peers import LocalPeers
+from tests.judge.loads import EXPERTS, TOP_K, Case, on_our_placement
+
+CALLS, TOKENS = 100, 128
+
+
+def together_us(peers: LocalPeers, calls: list[Call]) -> float:
+    """Median microseconds a call, when each rank replays a graph of its calls on its own stream."""
+
+    def repeat(rank: int) -> None:
+        for _ in range(CALLS):
+            calls[rank]()
+
+    graphs, _ = peers.capture(repeat)
+    times, main_stream = [], torch.cuda.current_stream()
+    for _ in range(7):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda._sleep(10_000_000)  # until all graphs are launched
+        start.record()
+        for graph, stream in zip(graphs, peers.streams, strict=True):
+            stream.wait_event(start)
+            with torch.cuda.stream(stream):
+                graph.replay()
+        for stream in peers.streams:
+            main_stream.wait_stream(stream)
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1000 / CALLS)
+    return statistics.median(times)
+
+
+def both_us(case: Case, peers: LocalPeers) -> tuple[float, float]:
+    """With the same rows already in place, and with the exchange."""
+    counts = batch(case, TOKENS)[1]
+    experts = torch.arange(EXPERTS, dtype=torch.int32, device="cuda")
+    mixed = torch.randperm(TOKENS * TOP_K, generator=torch.Generator().manual_seed(0))
+    ids = [experts.repeat_interleave(row)[mixed] for row in counts]
+    rows = Counts(torch.nn.functional.pad(counts, (0, 1)), SIGNED)
+    plain = Balancer(case.phy2log, case.ranks).cuda()
+
+    def alone(rank: int) -> Call:
+        own = ids[rank]
+        return lambda: (
+            plain._count(own, None, signed=True),
+            plain._dispatch(own, rows, rank, None),
+        )
+
+    def exchanging(rank: int) -> Call:
+        balancer = peers.balancer(case.phy2log, rank)
+        return lambda: balancer(ids[rank])
+
+    return tuple(together_us(peers, [*map(w, range(case.ranks))]) for w in (alone, exchanging))
+
+
+def main() -> None:
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"  # so that no two streams share a queue
+    data = data_folder(__doc__)
+    if not torch.cuda.is_available():
+        return
+    rows = []
+    for ranks in 2, 4, 8:
+        peers, layers = LocalPeers(ranks, EXPERTS), on_our_placement(data, ranks, 2 * ranks)[::10]
+        alone, exchanging = np.mean([both_us(case, peers) for case in layers], axis=0)
+        rows.append([f"{ranks}, {2 * ranks}", alone, exchanging, exchanging - alone])
+    print_table(["ranks, spare slots", "no exchange", "peer memory", "added"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,208 @@
+// Placing: the plan for a placement in, experts for its empty slots out. For any Team.
+//
+// An "attempt" has a limit. Among the ranks over it, the copy with the most tiles gives as many as
+// it can to the rank with the most room and an empty slot. The giver may fall below the limit and
+// be filled in its turn, as in the alias method. Several attempts run side by side, the lowest
+// limit that is met wins, and further rounds narrow the gap below it. Invariant: each copy is made
+// for a rank that is over a limit which the winner then meets, and that limit is below the peak
+// without them. Nodes are placed one after another, with one limit.
+#pragma once
+
+#include "lplb/balance/plan.h"
+
+namespace lplb::balance {
+
+class Placer {
+ public:
+  static constexpr int kMostAttempts = 8;
+
+  LPLB_HOST_DEVICE Placer(Arena& arena, const Setup& setup, const Copies& copies, const Plan& plan)
+      : c_(copies),
+        p_(plan),
+        fill_(setup.fill),
+        attempts_(c_.shape.slots > kMaxSlots / 2 ? kMostAttempts / 2 : kMostAttempts),
+        sums_(arena.take<Sums>(1)),
+        on_node_(arena.take<uint32_t>(c_.shape.ranks)),
+        next_empty_(arena.take<uint16_t>(c_.shape.slots)),
+        keys_(arena.take<uint32_t>((attempts_ + 1) * c_.shape.slots)),
+        ranks_(arena.take<Rank>((attempts_ + 1) * c_.shape.ranks)) {}
+
+  // Changes copies.expert_in alone, so the index must be built again. Begins after a barrier, and
+  // ends with one.
+  template <class Team>
+  LPLB_HOST_DEVICE void run(const Team& team) const {
+    take_stock(team);
+    const uint32_t wanted =
+        uint64_t(sums_->all / c_.shape.ranks) * fill_.target >> Fill::kTargetBits;
+    uint32_t low = greatest(sums_->node_mean, wanted), high = sums_->peak;
+    LPLB_ROLLED
+    for (int round = 0; round < kRounds && low < high; ++round) {
+      uint32_t& winner = sums_->winners[round];
+      team.each_in_parts(attempts_, [&](const auto& part, int attempt) {
+        const bool meets = try_limit(part, attempt, limit_of(attempt, round, low, high));
+        if (meets) part.once([&] { part.lower(winner, attempt); });
+        return meets;
+      });
+      team.sync();
+      const int best = least<uint32_t>(winner, attempts_);
+      const uint32_t met = best < attempts_ ? limit_of(best, round, low, high) : high;
+      if (best < attempts_) team.each(c_.shape.slots, [&](int slot) { adopt(best, slot); });
+      team.sync();
+      if (best > 0) low = limit_of(best - 1, round, low, high) + 1;
+      high = met;
+      if (high - least(low, high) <= low / kNearEnough) break;
+    }
+  }
+
+ private:
+  static constexpr int kRounds = 3;
+  static constexpr uint32_t kNearEnough = 256;  // a further round would gain less than this part
+  // Loads are in units of a power of two tiles. A "key" holds one above the number of a slot.
+  static constexpr int kLoadBits = 19;
+  static constexpr uint32_t kNoSlot = kMaxSlots;
+  static_assert(((1ull << kLoadBits) + kMaxSlots) * kMaxSlots < 1ull << 32);
+
+  struct Sums {
+    uint32_t most_tiles, all, peak, node_mean;
+    uint32_t winners[kRounds];
+  };
+
+  struct alignas(16) Rank {
+    uint32_t gift, room;  // keys; 0 unless it can give, or take
+    uint32_t load, empty_slot;
+  };
+
+  // The state before any attempt, in the place after the last one's.
+  template <class Team>
+  LPLB_HOST_DEVICE void take_stock(const Team& team) const {
+    const Shape& shape = c_.shape;
+    Rank* const ranks = ranks_of(attempts_);
+    team.each(1, [&](int) { *sums_ = {0, 0, 0, 0, {~0u, ~0u, ~0u}}; });
+    team.each(shape.ranks, [&](int rank) { ranks[rank] = {0, 0, 0, kNoSlot}, on_node_[rank] = 0; });
+    team.sync();
+    uint32_t most = 0;
+    team.each(shape.ranks, [&](int rank) { most = greatest(most, p_.load[rank]); });
+    team.raise_all(sums_->most_tiles, most);
+    team.sync();
+    const int shift = greatest(bit_width(sums_->most_tiles) - kLoadBits, 0);
+    team.each(shape.slots, [&](int slot) {
+      const uint32_t tiles = p_.tile.ceil(p_.quotas[slot]);
+      const uint32_t units = least((tiles + (1u << shift) - 1) >> shift, 1u << kLoadBits);
+      Rank& rank = ranks[shape.rank_of(slot)];
+      team.raise(rank.gift, keys_of(attempts_)[slot] = units * kMaxSlots + slot);
+      team.add(rank.load, units);
+      next_empty_[slot] = c_.expert_in[slot] < 0 ? empty_after(slot) : 0;
+      if (c_.expert_in[slot] < 0) team.lower(rank.empty_slot, slot);
+    });
+    team.sync();
+    uint32_t all = 0, peak = 0, node_mean = 0;
+    team.each(shape.ranks, [&](int rank) {
+      all += ranks[rank].load, peak = greatest(peak, ranks[rank].load);
+      team.add(on_node_[fill_.per_node.floor(rank)], ranks[rank].load);
+    });
+    team.add_all(sums_->all, all), team.raise_all(sums_->peak, peak);
+    team.sync();
+    team.each(shape.ranks, [&](int node) {
+      node_mean = greatest(node_mean, fill_.per_node.ceil(on_node_[node] & kMaxCount));
+    });
+    team.raise_all(sums_->node_mean, node_mean);
+    team.sync();
+  }
+
+  // Never 0, which marks a slot that was not empty.
+  LPLB_HOST_DEVICE uint32_t empty_after(int slot) const {
+    const int end = (c_.shape.rank_of(slot) + 1) * c_.shape.per_rank.value();
+    LPLB_ROLLED
+    while (++slot < end)
+      if (c_.expert_in[slot] < 0) return slot;
+    return kNoSlot;
+  }
+
+  // From `low` to below `high`. The first round crowds them near `low`, which is mostly met.
+  LPLB_HOST_DEVICE uint32_t limit_of(int attempt, int round, uint32_t low, uint32_t high) const {
+    const int halvings = (attempts_ - attempt) * 3 / 2;
+    if (round == 0) return low + (attempt ? (high - low) >> halvings : 0);
+    return low + (high - low) * attempt / attempts_;
+  }
+
+  LPLB_HOST_DEVICE static Rank rank_with(uint32_t load, uint32_t limit, uint32_t top,
+                                         uint32_t empty_slot) {
+    const bool can_take = load < limit && empty_slot != kNoSlot;
+    return {load > limit ? top : 0, can_take ? (limit - load) * kMaxSlots + empty_slot : 0, load,
+            empty_slot};
+  }
+
+  template <class Team>
+  LPLB_HOST_DEVICE bool try_limit(const Team& team, int attempt, uint32_t limit) const {
+    uint32_t* const keys = keys_of(attempt);
+    Rank* const ranks = ranks_of(attempt);
+    team.each(c_.shape.slots, [&](int slot) { keys[slot] = keys_of(attempts_)[slot]; });
+    team.each(c_.shape.ranks, [&](int index) {
+      const Rank rank = ranks_of(attempts_)[index];
+      ranks[index] = rank_with(rank.load, limit, rank.gift, rank.empty_slot);
+    });
+    const int per_node = fill_.per_node.value();
+    LPLB_ROLLED
+    for (int first = 0; first < c_.shape.ranks;) {
+      team.sync();
+      uint32_t gift = 0, room = 0;
+      team.each(per_node, [&](int i) {
+        gift = greatest(gift, ranks[first + i].gift), room = greatest(room, ranks[first + i].room);
+      });
+      team.maxima(gift, room);
+      if (!gift)
+        first += per_node;
+      else if (room)
+        make_copy(team, keys, ranks, limit, gift, room);
+      else
+        return false;
+    }
+    return true;
+  }
+
+  // The empty slot's key becomes the number of the slot that it copies.
+  template <class Team>
+  LPLB_HOST_DEVICE void make_copy(const Team& team, uint32_t* keys, Rank* ranks, uint32_t limit,
+                                  uint32_t gift, uint32_t room) const {
+    const uint32_t from = gift % kMaxSlots, to = room % kMaxSlots;
+    const uint32_t units = least(gift, room) / kMaxSlots, rest = gift - units * kMaxSlots;
+    const int per_rank = c_.shape.per_rank.value(), giver = c_.shape.rank_of(from);
+    const int taker = c_.shape.rank_of(to);
+    const Rank giving = ranks[giver];
+    const uint32_t taken = ranks[taker].load + units, next_empty = next_empty_[to];
+    uint32_t top = rest;
+    team.each(per_rank, [&](int i) {
+      const uint32_t key = keys[giver * per_rank + i];
+      top = greatest(top, key == gift ? 0 : key);
+    });
+    team.maxima(top);
+    team.once([&] {
+      keys[from] = rest, keys[to] = from;
+      ranks[giver] = rank_with(giving.load - units, limit, top, giving.empty_slot);
+      ranks[taker] = rank_with(taken, limit, 0, next_empty);
+    });
+  }
+
+  // A rank that holds the expert already needs no copy to take its tiles.
+  LPLB_HOST_DEVICE void adopt(int attempt, int slot) const {
+    if (!next_empty_[slot]) return;
+    const int source = keys_of(attempt)[slot] % kMaxSlots;
+    const int expert = next_empty_[source] ? -1 : c_.expert_in[source];
+    c_.expert_in[slot] = expert < 0 || c_.shares(expert, c_.shape.rank_of(slot)) ? -1 : expert;
+  }
+
+  LPLB_HOST_DEVICE uint32_t* keys_of(int attempt) const { return keys_ + attempt * c_.shape.slots; }
+  LPLB_HOST_DEVICE Rank* ranks_of(int attempt) const { return ranks_ + attempt * c_.shape.ranks; }
+
+  const Copies c_;
+  const Plan p_;
+  const Fill fill_;
+  const int attempts_;  // as many as shared memory holds
+  Sums* const sums_;
+  uint32_t* const on_node_;
+  uint16_t* const next_empty_;  // on the same rank
+  uint32_t* const keys_;        // of each attempt's slots: the units that they have left
+  Rank* const ranks_;
+};
+
+}  // namespace lplb::balance
