@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +10,7 @@ from lplb_ext.cli.main import main
 from tests.judge.barrier import affine_scaling, build_lp, peak_of
 from tests.judge.flow import best_integer_peak
 from tests.judge.loads import CURRENT, HISTORY, Case
+from tests.processes import run_python
 
 MINE = [*range(12), 0, 3, 7, -1]
 
@@ -26,7 +25,7 @@ def test_info(capsys):
 
 def test_a_failure_has_no_traceback():
     line = ["-m", "lplb_ext", "replay", "missing.pt", "--ranks=4", "--redundant=4"]
-    done = subprocess.run([sys.executable, *line], capture_output=True, text=True)
+    done = run_python(*line)
     assert (done.returncode, done.stderr) == (1, "lplb: missing.pt: No such file or directory\n")
 
 
@@ -69,7 +68,8 @@ def test_replay_agrees_with_the_judge(lplb, counts, rows):
         }
         for method, peak in peaks.items():
             found = report["imbalance"][method]["by_layer"][index]
-            assert found == pytest.approx(case.imbalance(peak), abs=1e-3)
+            rounding = 2 if method in ("even", "barrier") else 1e-3  # the judge splits picks
+            assert found == pytest.approx(case.imbalance(peak), abs=case.imbalance(rounding))
 
 
 def test_each_step_and_each_run_of_tokens_is_a_batch(lplb):

@@ -63,7 +63,7 @@ def test_topk_ids_are_counted_without_their_padding(lplb, counts):
     ("name", "content", "cause"),
     [
         ("missing.json", None, "No such file"),
-        ("load.csv", b"1,2", "ends in one of .json"),
+        ("load.xlsx", b"1,2", "ends in one of .json"),
         ("empty.pt", b"", "is empty"),
         ("nothing.json", [], "logical_count is empty"),
         ("deep.json", b"[" * 100_000, "cut off"),
@@ -80,7 +80,11 @@ def test_topk_ids_are_counted_without_their_padding(lplb, counts):
         ("view.pt", torch.ones(1).expand(2**20, 2**10), "the limit is 2 GiB"),
         ("minus.npz", {"topk_ids": np.array([[-2, 1]])}, "negative id -2"),
         ("far.npz", {"topk_ids": np.array([[2**40]])}, "2048"),
-        ("weights.npz", {"topk_ids": np.ones((2, 2))}, "needs integers"),
+        ("weights.npz", {"topk_ids": np.full((2, 2), 0.5)}, "needs integers"),
+        ("meta.pt", torch.ones(2, 4, device="meta"), "no plain numbers"),
+        ("grad.pt", [torch.ones(4, requires_grad=True)], "no plain numbers"),
+        ("complex.pt", torch.ones(2, 4, dtype=torch.cfloat).conj(), "not a real number"),
+        ("none.pt", {"logical_count": None}, "not a real number"),
     ],
     ids=lambda value: value if isinstance(value, str) and "." in value else "",
 )

@@ -1,9 +1,6 @@
-"""Reads an array from the files that users have, and replaces a file in one step."""
+"""Opens the files that users have, and finds keys and numbers in them."""
 
 import json
-import os
-import shutil
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,19 +16,23 @@ MAX_BYTES = 2 * 2**30
 Array = NDArray[Any]
 
 
-def read_array(path: Path, keys: Sequence[str]) -> tuple[str, Array]:
-    """The first of `keys` that the file has, and its numbers. A bare array counts as the first."""
+class Lines(dict[int, object]):
+    """The values of a file of JSON lines, by line number."""
+
+
+class _NamedCauseError(ValueError):
+    pass
+
+
+@contextmanager
+def naming(place: object) -> Iterator[None]:
+    """Puts a file or a line before the message of what fails in it."""
     try:
-        key, content = _pick(_parse(path), keys)
-        return key, _numbers(content, key)
+        yield
     except OSError as error:
-        raise ValueError(f"{path}: {error.strerror or error}") from error
+        raise ValueError(f"{place}: {error.strerror or error}") from error
     except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
-
-
-def read_numbers(path: Path, keys: Sequence[str]) -> list[float]:
-    raise NotImplementedError
+        raise ValueError(f"{place}: {error}") from error
 
 
 def _parse_npz(path: Path) -> object:
@@ -41,36 +42,65 @@ def _parse_npz(path: Path) -> object:
         return dict(arrays)
 
 
+def _parse_json(path: Path) -> object:
+    try:
+        return json.loads(path.read_bytes())
+    except json.JSONDecodeError as error:
+        if error.msg == "Extra data":
+            raise _NamedCauseError(
+                f"goes on after its value, in line {error.lineno}; JSON lines need to end in .jsonl"
+            ) from error
+        raise
+
+
+def _parse_lines(path: Path) -> Lines:
+    lines = Lines()
+    with path.open(encoding="utf-8-sig") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                if line.strip():
+                    lines[number] = json.loads(line)
+            except json.JSONDecodeError as error:
+                raise _NamedCauseError(f"line {number} is cut off, or is not JSON") from error
+    return lines
+
+
 _PARSERS: dict[str, Callable[[Path], object]] = {
-    ".json": lambda path: json.loads(path.read_bytes()),
+    ".json": _parse_json,
+    ".jsonl": _parse_lines,
+    ".ndjson": _parse_lines,
     ".npy": lambda path: np.load(path, mmap_mode="c"),
     ".npz": _parse_npz,
     ".pt": lambda path: torch.load(path, map_location="cpu", weights_only=True),
 }
 
 
-class _TooLargeError(ValueError):
-    pass
-
-
 def _check_size(size: int) -> None:
     if size > MAX_BYTES:
-        raise _TooLargeError(f"holds {size:,} bytes, but the limit is 2 GiB")
+        raise _NamedCauseError(f"holds {size:,} bytes, but the limit is 2 GiB")
 
 
-def _parse(path: Path) -> object:
-    size, suffix = path.stat().st_size, path.suffix.lower()
+def checked_suffix(path: Path, also: Sequence[str] = ()) -> str:
+    """Of a file that is neither empty nor too large."""
+    size, suffix, known = path.stat().st_size, path.suffix.lower(), [*_PARSERS, *also]
     _check_size(size)
-    if suffix not in _PARSERS:
-        raise ValueError(f"needs to be a file that ends in one of {', '.join(_PARSERS)}")
+    if suffix not in known:
+        raise ValueError(f"needs to be a file that ends in one of {', '.join(known)}")
     if size == 0:
         raise ValueError("is empty")
+    return suffix
+
+
+def parse(path: Path) -> object:
+    suffix = checked_suffix(path)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return _PARSERS[suffix](path)
-    except (_TooLargeError, PermissionError, IsADirectoryError):
+    except (_NamedCauseError, PermissionError, IsADirectoryError):
         raise
+    except UnicodeDecodeError as error:
+        raise ValueError(f"is damaged, or not a {suffix} file in UTF-8") from error
     except Exception as error:  # each parser has its own kinds
         # The later sentences of torch and NumPy advise unsafe ways to load.
         detail = str(error).split(". ")[0][:120] or type(error).__name__
@@ -79,28 +109,45 @@ def _parse(path: Path) -> object:
         ) from error
 
 
-def _pick(content: object, keys: Sequence[str]) -> tuple[str, object]:
+def plain_name(name: object) -> str:
+    return "_".join(str(name).lower().replace("-", " ").split())
+
+
+def find(content: object, keys: Sequence[str]) -> tuple[str, object] | None:
+    """The first of `keys` that `content` has, in any letter case, and its value."""
     if not isinstance(content, Mapping):
-        return keys[0], content
+        return None
     for key in keys:
-        found = [value for name, value in content.items() if str(name).strip().lower() == key]
+        found = [value for name, value in content.items() if plain_name(name) == key]
         if len(found) > 1:
             raise ValueError(f"has {len(found)} keys that read as {key}")
         if found:
             return key, found[0]
-    names = ", ".join(map(str, content))[:120] or "none"
-    raise ValueError(f"has no key {' or '.join(keys)}; its keys are: {names}")
+    return None
 
 
-def _numbers(content: object, key: str) -> Array:
-    if isinstance(content, torch.Tensor):
-        _check_size(content.numel() * content.element_size())  # a view can exceed its file
-        dense = content.detach().to_dense()
-        content = (dense.float() if dense.dtype == torch.bfloat16 else dense).numpy()
+def require(content: object, keys: Sequence[str]) -> tuple[str, object]:
+    if found := find(content, keys):
+        return found
+    names = ", ".join(map(str, content))[:120] if isinstance(content, Mapping) else ""
+    raise ValueError(f"has no key {' or '.join(keys)}; its keys are: {names or 'none'}")
+
+
+def array_under(content: object, keys: Sequence[str]) -> tuple[str | None, Array]:
+    """The first of `keys` that `content` has, and its numbers. A bare array has no key."""
+    key, value = require(content, keys) if isinstance(content, Mapping) else (None, content)
+    return key, numbers(value, key or keys[0])
+
+
+def numbers(content: object, key: str) -> Array:
     try:
-        array = np.asarray(content)
+        array = np.asarray(_values(content) if isinstance(content, torch.Tensor) else content)
+    except _NamedCauseError:
+        raise
     except ValueError as error:
         raise ValueError(f"{key} is ragged: its rows differ in length") from error
+    except (TypeError, RuntimeError) as error:  # a tensor on the meta device, or a nested one
+        raise ValueError(f"{key} holds a kind of tensor that has no plain numbers") from error
     if array.dtype.kind not in "iuf":
         raise ValueError(f"{key} holds something that is not a real number")
     if array.size == 0:
@@ -108,23 +155,23 @@ def _numbers(content: object, key: str) -> Array:
     return array
 
 
-def check_output(path: Path, inputs: Sequence[Path | None]) -> None:
-    """Before the work, so that none is wasted."""
-    if not path.parent.is_dir():
-        raise ValueError(f"{path}: there is no folder {path.parent}")
-    if path.exists() and not path.is_file():
-        raise ValueError(f"{path}: is not a regular file")
-    if path.exists() and any(other and other.exists() and path.samefile(other) for other in inputs):
-        raise ValueError(f"{path}: is also an input, and would be lost")
+def _values(tensor: torch.Tensor) -> Array:
+    _check_size(tensor.numel() * tensor.element_size())  # a view can exceed its file
+    dense = tensor.detach().to_dense()
+    is_short_float = dense.is_floating_point() and dense.element_size() < 4  # NumPy lacks most
+    return (dense.float() if is_short_float else dense).numpy(force=True)
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a draft's path. The draft becomes `path` only if the block ends well."""
-    target = path.resolve()
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".lplb-") as folder:
-        draft = Path(folder) / path.name
-        yield draft
-        if target.exists():
-            shutil.copymode(target, draft)
-        os.replace(draft, target)
+def is_whole(array: Array) -> bool:
+    return array.dtype.kind != "f" or bool((np.isfinite(array) & (array.round() == array)).all())
+
+
+def read_numbers(path: Path, keys: Sequence[str]) -> list[float]:
+    """One number under each key."""
+    with naming(path):
+        content = parse(path)
+        arrays = [numbers(require(content, [key])[1], key) for key in keys]
+        for key, array in zip(keys, arrays, strict=True):
+            if array.ndim:
+                raise ValueError(f"{key} has shape {array.shape}, but needs to be one number")
+    return [float(array) for array in arrays]

@@ -1,56 +1,65 @@
-"""A recorded load, and the batches that it stands for."""
+"""A recorded load, and the batches that it stands for. Memory follows the recording's size."""
 
-from argparse import Namespace
-from dataclasses import dataclass
-from pathlib import Path
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array, issparse
 from torch import Tensor
 
 from lplb_ext._checks import check_int
 from lplb_ext.balance.checks import MAX_EXPERTS
-from lplb_ext.cli.files import Array, read_array
-from lplb_ext.placement.rebalance import Cluster, checked_cluster
+from lplb_ext.cli.files import Array, is_whole
 
 MAX_PICKS = 2**30  # in a batch; the balancer counts in int32
+MAX_LAYERS = 1024  # where a layer costs the file almost nothing: in ids and in tables
+_BATCHES_AT_ONCE = 64  # each gets its own dense LP
 
 
-@dataclass(frozen=True)
-class Load:
-    counts: Array  # (steps, layers, experts)
-    topk_ids: Array | None = None  # (layers, tokens, k), if the file has them
+class Load(ABC):
+    totals: Tensor  # (layers, experts), float64
+    notes: Sequence[str] = ()  # on how the file was read
 
-    def totals(self) -> Tensor:
-        """(layers, experts)."""
-        return torch.from_numpy(self.counts.sum(0, dtype=np.float64))
-
-    def batches(self, layer: int, tokens: int | None, top_k: int) -> Tensor:
-        """The counts of one layer's batches of `tokens` tokens, without the empty ones."""
-        if tokens and self.topk_ids is not None:
-            ids = self.topk_ids[layer]
-            whole = len(ids) // tokens * tokens
-            counts = _count(ids[:whole].reshape(-1, tokens * ids.shape[1]), self.counts.shape[-1])
-        else:
-            counts = self.counts[:, layer]
-        counts = counts[counts.any(1)].astype(np.float64)
-        shares = counts / counts.sum(1, keepdims=True)
-        if tokens and self.topk_ids is None:
-            counts = np.random.default_rng(layer).multinomial(tokens * top_k, shares)
-        elif (counts % 1).any() or (counts.sum(1) > MAX_PICKS).any():
-            counts = np.rint(shares * MAX_PICKS)
-        return torch.from_numpy(counts.astype(np.int64))
+    @abstractmethod
+    def batches(self, layer: int, tokens: int | None, top_k: int) -> Iterator[Tensor]:
+        """A layer's batches that have load, a few at a time: (batches, experts)."""
 
 
-def read_load(path: Path, experts: int | None) -> Load:
-    key, array = read_array(path, ["logical_count", "topk_ids"])
-    try:
-        return _from_ids(array, experts) if key == "topk_ids" else _from_counts(array, experts)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
+class CountLoad(Load):
+    def __init__(self, layers: Sequence[Array | csr_array]) -> None:
+        """Each layer is (steps, experts)."""
+        self._layers = layers
+        self.totals = torch.from_numpy(np.stack([s.sum(0, dtype=np.float64) for s in layers]))
+
+    def batches(self, layer: int, tokens: int | None, top_k: int) -> Iterator[Tensor]:
+        rng = np.random.default_rng(layer)
+        for counts in self._steps(layer):
+            shares = counts / counts.sum(1, keepdims=True)
+            if tokens:
+                counts = rng.multinomial(tokens * top_k, shares)
+            elif not _are_picks(counts):
+                counts = np.rint(shares * MAX_PICKS)
+            yield torch.from_numpy(counts.astype(np.int64))
+
+    def steps_are_picks(self) -> bool:
+        """Otherwise only their proportions are replayed."""
+        return all(_are_picks(c) for layer in range(len(self._layers)) for c in self._steps(layer))
+
+    def _steps(self, layer: int) -> Iterator[Array]:
+        steps = self._layers[layer]
+        for first in range(0, steps.shape[0], _BATCHES_AT_ONCE):
+            part: csr_array = steps[first : first + _BATCHES_AT_ONCE]
+            counts = part.toarray() if issparse(part) else part
+            if counts.any():
+                yield counts[counts.any(1)].astype(np.float64)
 
 
-def _from_counts(counts: Array, experts: int | None) -> Load:
+def _are_picks(counts: Array) -> bool:
+    return is_whole(counts) and counts.sum(1).max() <= MAX_PICKS
+
+
+def from_counts(counts: Array, experts: int | None) -> CountLoad:
     if not 1 <= counts.ndim <= 3:
         raise ValueError(
             f"logical_count has shape {counts.shape}, but needs (layers, experts) or "
@@ -59,55 +68,64 @@ def _from_counts(counts: Array, experts: int | None) -> Load:
     check_int("the number of experts", counts.shape[-1], 1, MAX_EXPERTS)
     if experts not in (None, counts.shape[-1]):
         raise ValueError(f"has {counts.shape[-1]} experts, but needs {experts}")
-    for cause, bad in (
-        ("NaN", np.isnan),
-        ("negative", lambda v: v < 0),
-        ("too large", lambda v: v > np.float64(1e100)),
-    ):
-        if (where := bad(counts)).any():
-            index = ", ".join(map(str, np.unravel_index(where.argmax(), counts.shape)))
-            raise ValueError(f"logical_count[{index}] is {cause}")
-    return Load(counts.reshape((1,) * (3 - counts.ndim) + counts.shape))
+    check_counts(counts, "logical_count")
+    return CountLoad(list(counts.reshape((1,) * (3 - counts.ndim) + counts.shape).swapaxes(0, 1)))
 
 
-def _from_ids(ids: Array, experts: int | None) -> Load:
-    if ids.ndim not in (2, 3) or ids.dtype.kind == "f":
-        raise ValueError(
-            f"topk_ids is {ids.dtype} of shape {ids.shape}, but needs integers of shape "
-            "(tokens, k) or (layers, tokens, k)"
-        )
-    if ids.min() < -1:
-        raise ValueError(f"topk_ids holds the negative id {ids.min()}; only -1 marks padding")
-    needed = max(int(ids.max()) + 1, 1)
-    experts = needed if experts is None else experts
+def check_counts(counts: Array, key: str) -> None:
+    least, most = float(counts.min()), float(counts.max())
+    if not 0 <= least <= most <= 1e100:
+        cause = "NaN" if np.isnan(least) else "negative" if least < 0 else "too large"
+        where = np.unravel_index(counts.argmin() if least < 0 else counts.argmax(), counts.shape)
+        raise ValueError(f"{key}[{', '.join(map(str, where))}] is {cause}")
+
+
+class IdLoad(Load):
+    def __init__(self, layers: Sequence[Array] | Array, experts: int | None) -> None:
+        """Each layer is (tokens, k)."""
+        check_int("the number of layers", len(layers), 1, MAX_LAYERS)
+        if not all(map(is_whole, layers)):
+            raise ValueError("topk_ids holds fractions or NaN, but needs integers")
+        if (least := min(int(ids.min(initial=0)) for ids in layers)) < -1:
+            raise ValueError(f"topk_ids holds the negative id {least}; only -1 marks padding")
+        highest = max(int(ids.max(initial=0)) for ids in layers)
+        self._experts = checked_experts(experts, highest)
+        self._layers = [_without_filler(ids.astype(np.int16), highest > 0) for ids in layers]
+        self.totals = torch.cat([self._count(ids[None]) for ids in self._layers]).double()
+        self.tokens = max(map(len, layers))
+
+    def batches(self, layer: int, tokens: int | None, top_k: int) -> Iterator[Tensor]:
+        ids = self._layers[layer]
+        tokens = tokens or len(ids)
+        runs = ids[: len(ids) // tokens * tokens].reshape(-1, tokens, ids.shape[1])
+        for first in range(0, len(runs), _BATCHES_AT_ONCE):
+            if (counts := self._count(runs[first : first + _BATCHES_AT_ONCE])).any():
+                yield counts[counts.any(1)]
+
+    def _count(self, runs: Array) -> Tensor:
+        counts = [np.bincount(run[run >= 0], minlength=self._experts) for run in runs]
+        return torch.from_numpy(np.stack(counts))
+
+
+def checked_experts(experts: int | None, highest: int) -> int:
+    experts = highest + 1 if experts is None else experts
     check_int("the number of experts", experts, 1, MAX_EXPERTS)
-    if needed > experts:
-        raise ValueError(f"topk_ids holds the id {needed - 1}, but there are {experts} experts")
-    ids = ids.reshape(-1, *ids.shape[-2:])
-    return Load(_count(ids.reshape(len(ids), -1), experts)[None], ids)
+    if highest >= experts:
+        raise ValueError(f"holds the id {highest}, but there are {experts} experts")
+    return experts
 
 
-def _count(rows: Array, experts: int) -> Array:
-    counts = [np.bincount(row[row >= 0].astype(np.int64), minlength=experts) for row in rows]
-    return np.reshape(counts, (len(rows), experts))
+def repeats_an_id(ids: Array) -> bool:
+    """In any row of (..., k) that is not all zeros."""
+    ordered = np.sort(ids[ids.any(-1)])
+    return bool(((ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)).any())
 
 
-def cluster_of(arguments: Namespace, experts: int) -> tuple[Cluster, list[str]]:
-    """The sizes on the command line, and what the user should know about them."""
-    ranks, spare, groups, nodes = (
-        arguments.ranks,
-        arguments.redundant,
-        arguments.groups,
-        arguments.nodes,
-    )
-    if spare < 0:
-        raise ValueError(f"--redundant is {spare}, but cannot be negative")
-    if ranks > 0 and (short := -(experts + spare) % ranks):
-        raise ValueError(
-            f"{experts} experts and {spare} spare slots cannot be shared equally among {ranks} "
-            f"ranks; --redundant {spare + short} would fit"
-        )
-    cluster = checked_cluster(experts, experts + spare, groups, nodes, ranks, None)
-    if cluster.nodes == nodes:
-        return cluster, []
-    return cluster, ["Copies may cross nodes, since --groups is not a multiple of --nodes."]
+def _without_filler(ids: Array, file_has_other_ids: bool) -> Array:
+    """Servers leave 0 where no router wrote. A router never picks an expert twice for a token."""
+    if ids.shape[1] > 1:
+        if not repeats_an_id(ids):
+            ids[~ids.any(1)] = -1
+    elif file_has_other_ids and not ids.any():
+        ids[:] = -1
+    return ids

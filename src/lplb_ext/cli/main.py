@@ -2,10 +2,12 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from lplb_ext.cli import info, place, replay
+from lplb_ext.cli import calibrate, info, place, replay
+from lplb_ext.cli.experts import DTYPES
+from lplb_ext.cli.layouts import LAYOUTS
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -20,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="lplb", description="Load balancing for MoE models.")
-    commands = parser.add_subparsers(required=True, metavar="{info,replay,place}")
+    commands = parser.add_subparsers(required=True, metavar="{info,replay,place,calibrate}")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
@@ -31,15 +33,15 @@ def _parser() -> argparse.ArgumentParser:
 
     replayer = command("replay", "Show what balancing would gain on a recorded load.")
     replayer.set_defaults(run=replay.run)
-    _add_load_and_cluster(replayer)
+    _add_load_and_cluster(replayer, _ints, "; several, as 0,32,64, sweep")
     add = replayer.add_argument
     add("--history", type=Path, metavar="FILE", help="the load to place from (default: FILE)")
     add("--placement", type=Path, metavar="FILE", help="yours (default: one by EPLB's method)")
     add(
         "--tokens",
-        type=int,
+        type=_ints,
         metavar="N",
-        help="tokens a rank in a batch (default: each step of FILE is one batch)",
+        help="tokens a rank in a batch; several sweep (default: each step of FILE is one batch)",
     )
     add(
         "--top-k",
@@ -48,26 +50,57 @@ def _parser() -> argparse.ArgumentParser:
         metavar="K",
         help="picks a token, for --tokens on a file of counts (default: 8)",
     )
-    add("--plot", type=Path, metavar="OUT.png", help="draw the imbalance layer by layer")
+    add("--tile", type=int, metavar="T", help="also plan in tiles of T rows (default: --cost's)")
+    add("--cost", type=Path, metavar="FILE", help="from lplb calibrate: adds the modelled time")
+    add("--plot", type=Path, metavar="OUT.png", help="draw the layers, or the sweep")
     add("--json", action="store_true", help="print JSON, with every layer")
 
     placer = command("place", "Write a placement for SGLang's --init-expert-location.")
     placer.set_defaults(run=place.run)
-    _add_load_and_cluster(placer)
+    _add_load_and_cluster(placer, int)
     placer.add_argument("--output", type=Path, required=True, metavar="OUT.json")
+
+    calibrator = command("calibrate", "Time experts on this GPU, and write replay's --cost file.")
+    calibrator.set_defaults(run=calibrate.run)
+    add = calibrator.add_argument
+    add("--hidden", type=int, required=True, help="the model's hidden size")
+    add("--intermediate", type=int, required=True, help="an expert's intermediate size")
+    add("--slots", type=int, default=9, help="slots a rank (default: 9)")
+    add("--dtype", choices=DTYPES, default="bfloat16", help="of the weights (default: bfloat16)")
+    add("--output", type=Path, required=True, metavar="OUT.json")
     return parser
 
 
-def _add_load_and_cluster(parser: argparse.ArgumentParser) -> None:
+def _ints(text: str) -> list[int]:
+    try:
+        return list(dict.fromkeys(map(int, text.split(","))))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an int, or ints as 4,64,512") from None
+
+
+def _add_load_and_cluster(
+    parser: argparse.ArgumentParser, read_spare: Callable[[str], object], more_help: str = ""
+) -> None:
     add = parser.add_argument
     add(
         "file",
         type=Path,
         metavar="FILE",
-        help="logical_count in .pt, .json or .npy, or topk_ids in .npz",
+        help="counts or ids in .pt, .json, .jsonl, .npy, .npz or .csv",
+    )
+    add(
+        "--layout",
+        choices=LAYOUTS,
+        metavar="AXES",
+        help=f"of FILE's array, where more than one fits: {' or '.join(LAYOUTS)}",
     )
     add("--ranks", type=int, required=True, help="GPUs that share the experts")
-    add("--redundant", type=int, required=True, help="spare slots in a layer, over all ranks")
+    add(
+        "--redundant",
+        type=read_spare,
+        required=True,
+        help="spare slots in a layer, over all ranks" + more_help,
+    )
     add("--groups", type=int, metavar="G", help="the router's expert groups, to keep inside nodes")
     add(
         "--nodes", type=int, default=1, metavar="N", help="nodes that the ranks are on (default: 1)"
@@ -76,5 +109,5 @@ def _add_load_and_cluster(parser: argparse.ArgumentParser) -> None:
         "--experts",
         type=int,
         metavar="E",
-        help="for topk_ids (default: the highest id is the last)",
+        help="for ids and tables (default: the highest id is the last)",
     )

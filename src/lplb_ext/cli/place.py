@@ -6,8 +6,10 @@ from argparse import Namespace
 import torch
 from tqdm import tqdm
 
-from lplb_ext.cli.files import check_output, replacing
-from lplb_ext.cli.loads import cluster_of, read_load
+from lplb_ext.cli.cluster import cluster_of
+from lplb_ext.cli.layouts import Reading
+from lplb_ext.cli.output import check_output, replacing
+from lplb_ext.cli.recordings import read_load
 from lplb_ext.placement.rebalance import place
 
 PLACEMENT_KEY = "physical_to_logical_map"
@@ -18,8 +20,10 @@ def run(arguments: Namespace) -> None:
     check_output(output, [arguments.file])
     if output.suffix != ".json":
         raise ValueError(f"{output}: needs to end in .json, or SGLang does not read it as JSON")
-    weight = read_load(arguments.file, arguments.experts).totals()
-    cluster, notes = cluster_of(arguments, weight.shape[1])
+    load = read_load(arguments.file, Reading(arguments.experts, arguments.layout))
+    weight = load.totals
+    cluster, notes = cluster_of(arguments, weight.shape[1], arguments.redundant)
+    notes += load.notes
     if not weight.any():
         notes.append(f"{arguments.file} holds no load, so all experts count as equally hot.")
     layers = tqdm(weight.split(1), unit="layer", delay=2, leave=False)

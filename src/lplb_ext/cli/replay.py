@@ -1,6 +1,7 @@
 """`lplb replay`: what each way of balancing would leave of a recorded load's imbalance."""
 
 from argparse import Namespace
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -9,50 +10,66 @@ from torch import Tensor
 from tqdm import tqdm
 
 from lplb_ext._checks import check_int
-from lplb_ext.balance.checks import checked_placement
-from lplb_ext.balance.imbalance import barrier_imbalance, even_imbalance, exact_imbalance
-from lplb_ext.cli.files import check_output, read_array
-from lplb_ext.cli.loads import MAX_PICKS, Load, cluster_of, read_load
+from lplb_ext.balance.checks import MAX_COUNT, checked_placement
+from lplb_ext.cli import files
+from lplb_ext.cli.cluster import cluster_of
+from lplb_ext.cli.cost import Cost, read_cost
+from lplb_ext.cli.layouts import Reading
+from lplb_ext.cli.loads import MAX_PICKS, CountLoad, IdLoad, Load
+from lplb_ext.cli.methods import Layer, labels
+from lplb_ext.cli.output import check_output
 from lplb_ext.cli.place import PLACEMENT_KEY
-from lplb_ext.cli.report import Report, check_can_plot
+from lplb_ext.cli.plot import check_can_plot, plot
+from lplb_ext.cli.recordings import read_load
+from lplb_ext.cli.report import Report, Run
 from lplb_ext.placement.rebalance import Cluster, place, place_like_eplb
 
-_BATCHES_AT_ONCE = 64  # each has its own dense LP
+_MOST_IN_A_SWEEP = 16
 
 
 def run(arguments: Namespace) -> None:
     if arguments.plot:
-        check_output(arguments.plot, [arguments.file, arguments.history, arguments.placement])
+        inputs = [arguments.file, arguments.history, arguments.placement, arguments.cost]
+        check_output(arguments.plot, inputs)
         check_can_plot(arguments.plot)
     report = _replay(arguments)
     print(report.as_json() if arguments.json else report.as_text())
-    if arguments.plot and report.layers:
-        report.plot(arguments.plot)
+    if arguments.plot and not report.is_empty():
+        plot(report, arguments.plot)
 
 
 def _replay(arguments: Namespace) -> Report:
-    load = read_load(arguments.file, arguments.experts)
-    totals = load.totals()
-    cluster, notes = cluster_of(arguments, totals.shape[1])
-    tokens = _tokens_in_a_batch(arguments, load)
-    report = Report(arguments.file.name, cluster, totals.shape[1], bool(arguments.placement), notes)
+    cost = read_cost(arguments.cost) if arguments.cost else None
+    tile = arguments.tile if arguments.tile is not None else cost.tile if cost else 1
+    check_int("--tile", tile, 1, MAX_COUNT)
+    load = read_load(arguments.file, Reading(arguments.experts, arguments.layout))
+    runs, notes = _runs(arguments, load)
+    names = labels(bool(arguments.placement), tile)
+    report = Report(arguments.file.name, runs, names, cost is not None, notes)
+    totals = load.totals
     if not totals.any():
         notes.append(f"{arguments.file} holds no load: every count is zero.")
         return report
+    notes += _notes_on_batches(arguments, load, tile, cost)
 
-    history = _read_history(arguments.history, totals) if arguments.history else totals
-    theirs = _read_placement(arguments.placement, totals, cluster) if arguments.placement else None
+    history = _read_history(arguments, totals, notes) if arguments.history else totals
+    theirs = None
+    if arguments.placement:
+        theirs = _read_placement(arguments.placement, totals, runs[0].cluster)
     theirs_is_from_load = theirs is not None
     for layer in tqdm(totals.any(1).nonzero()[:, 0].tolist(), unit="layer", delay=2, leave=False):
         row = slice(layer, layer + 1)
-        ours = place(history[row], cluster)
-        base = place_like_eplb(history[row], cluster) if theirs is None else theirs[row]
-        theirs_is_from_load = theirs_is_from_load and _is_made_from(base, totals[row], cluster)
-        batches = load.batches(layer, tokens, arguments.top_k)
-        if len(batches):
-            parts = batches[None].split(_BATCHES_AT_ONCE, dim=1)
-            report.add(layer, torch.cat([_imbalances(base, ours, cluster, p) for p in parts], 1))
+        for cluster, sizes in groupby(runs, lambda one: one.cluster):
+            base = place_like_eplb(history[row], cluster) if theirs is None else theirs[row]
+            theirs_is_from_load = theirs_is_from_load and _is_made_from(base, totals[row], cluster)
+            placed = Layer(base[0], place(history[row], cluster)[0], cluster, tile, cost)
+            for one in sizes:
+                tokens = one.tokens and one.tokens * cluster.ranks
+                if figures := placed.replay(load.batches(layer, tokens, arguments.top_k)):
+                    one.layers[layer] = figures
 
+    if report.is_empty():
+        notes.append(f"{arguments.file} holds no whole batch with load; give fewer --tokens.")
     if torch.equal(history, totals):
         subject = "Both placements were" if theirs is None else "The lplb-ext placement was"
         notes.append(
@@ -64,15 +81,46 @@ def _replay(arguments: Namespace) -> Report:
     return report
 
 
-def _imbalances(base: Tensor, ours: Tensor, cluster: Cluster, counts: Tensor) -> Tensor:
-    """(methods, batches), in the order of the report's methods."""
-    methods = (
-        (even_imbalance, base),
-        (barrier_imbalance, base),
-        (exact_imbalance, base),
-        (exact_imbalance, ours),
-    )
-    return torch.cat([method(phy2log, cluster.ranks, counts) for method, phy2log in methods])
+def _runs(arguments: Namespace, load: Load) -> tuple[list[Run], list[str]]:
+    spares, sizes = arguments.redundant, arguments.tokens or [None]
+    check_int("the number of values in a sweep", max(len(spares), len(sizes)), 1, _MOST_IN_A_SWEEP)
+    if arguments.placement and len(spares) > 1:
+        raise ValueError("--placement has one number of slots, so --redundant needs one value")
+    runs = []
+    for spare in spares:
+        cluster, notes = cluster_of(arguments, load.totals.shape[1], spare)
+        runs += [Run(cluster, spare, tokens) for tokens in sizes]
+    for tokens in arguments.tokens or []:
+        check_int("--top-k", arguments.top_k, 1, 2048)
+        most = load.tokens if isinstance(load, IdLoad) else MAX_PICKS // arguments.top_k
+        name = f"--tokens, for this file on {arguments.ranks} ranks,"
+        check_int(name, tokens, 1, most // arguments.ranks)
+    return runs, [*load.notes, *notes]
+
+
+def _notes_on_batches(arguments: Namespace, load: Load, tile: int, cost: Cost | None) -> list[str]:
+    notes = []
+    if cost:
+        notes.append(
+            "The time is that of the slowest rank's experts, without the route, the exchange or "
+            "moving copies."
+        )
+    elif tile > 1:
+        notes.append("Tiles save time, not picks. For the time, give --cost from lplb calibrate.")
+    if arguments.tokens:
+        if isinstance(load, CountLoad):
+            notes.append(
+                "The batches are sampled from the counts. A real model's batches varied 11 to 23 "
+                "times more than sampled ones; replay its ids to see that."
+            )
+    elif cost or tile > 1:
+        if isinstance(load, CountLoad) and not load.steps_are_picks():
+            raise ValueError(
+                f"{arguments.file}: its counts are fractions or sums too large for a batch, so "
+                "--tile and --cost need --tokens"
+            )
+        notes.append("Each step of the file is one batch. If it is a sum of many, give --tokens.")
+    return notes
 
 
 def _is_made_from(phy2log: Tensor, weight: Tensor, cluster: Cluster) -> bool:
@@ -83,30 +131,22 @@ def _is_made_from(phy2log: Tensor, weight: Tensor, cluster: Cluster) -> bool:
     return any(torch.equal(by_rank(phy2log), by_rank(m(weight, cluster))) for m in methods)
 
 
-def _tokens_in_a_batch(arguments: Namespace, load: Load) -> int | None:
-    if arguments.tokens is None:
-        return None
-    check_int("--top-k", arguments.top_k, 1, 2048)
-    most = MAX_PICKS // arguments.top_k if load.topk_ids is None else load.topk_ids.shape[1]
-    check_int(
-        f"--tokens, for this file on {arguments.ranks} ranks,",
-        arguments.tokens,
-        1,
-        most // arguments.ranks,
-    )
-    return int(arguments.tokens * arguments.ranks)
-
-
-def _read_history(path: Path, totals: Tensor) -> Tensor:
-    history = read_load(path, totals.shape[1]).totals()
+def _read_history(arguments: Namespace, totals: Tensor, notes: list[str]) -> Tensor:
+    path = arguments.history
+    load = read_load(path, Reading(totals.shape[1], arguments.layout, is_binding=False))
+    notes += [f"{path}: {note}" for note in load.notes if note not in notes]
+    history = load.totals
     if not history.any():
         raise ValueError(f"{path}: holds no load, so nothing can be placed from it")
     return _by_layer(path, history, totals)
 
 
 def _read_placement(path: Path, totals: Tensor, cluster: Cluster) -> Tensor:
-    rows = np.atleast_2d(read_array(path, [PLACEMENT_KEY, "phy2log"])[1])
-    if rows.ndim != 2 or rows.dtype.kind == "f" or rows.shape[1] != cluster.slots:
+    with files.naming(path):
+        content = files.parse(path)
+        content = list(content.values()) if isinstance(content, files.Lines) else content
+        rows = np.atleast_2d(files.array_under(content, [PLACEMENT_KEY, "phy2log"])[1])
+    if rows.ndim != 2 or not files.is_whole(rows) or rows.shape[1] != cluster.slots:
         raise ValueError(
             f"{path}: holds {rows.dtype} of shape {rows.shape}, but needs integers of shape "
             f"(layers, {cluster.slots}), for {totals.shape[1]} experts and --redundant"

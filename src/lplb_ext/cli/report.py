@@ -1,126 +1,125 @@
-"""What `lplb replay` found, as text, JSON and a plot."""
+"""What `lplb replay` found, as text and as JSON."""
 
 import json
 import math
-from importlib.util import find_spec
-from pathlib import Path
+from dataclasses import dataclass, field
+from typing import Any
 
-import torch
-from torch import Tensor
-
-from lplb_ext.cli.files import replacing
+from lplb_ext.cli.methods import Figures, combined
 from lplb_ext.placement.rebalance import Cluster
 
-_PLOT_FORMATS = (".png", ".svg", ".pdf")
-_STYLES = ("#999999", "o-"), ("#E69F00", "s-"), ("#D55E00", "x--"), ("#0072B2", "o-")
+
+@dataclass
+class Run:
+    """One number of spare slots at one batch size."""
+
+    cluster: Cluster
+    spare: int
+    tokens: int | None
+    layers: dict[int, dict[str, Figures]] = field(default_factory=dict)
+
+    def by_layer(self, method: str) -> list[Figures]:
+        return [figures[method] for figures in self.layers.values()]
+
+    def overall(self) -> dict[str, Figures]:
+        methods = next(iter(self.layers.values()), {})
+        return {method: combined(self.by_layer(method)) for method in methods}
 
 
-def check_can_plot(path: Path) -> None:
-    if path.suffix.lower() not in _PLOT_FORMATS:
-        raise ValueError(f"{path}: needs to end in one of {', '.join(_PLOT_FORMATS)}")
-    if not find_spec("matplotlib"):
-        raise ValueError("--plot needs matplotlib: pip install 'lplb-ext[plot]'")
-
-
+@dataclass
 class Report:
-    def __init__(
-        self, name: str, cluster: Cluster, experts: int, users_placement: bool, notes: list[str]
-    ) -> None:
-        self.name, self.cluster, self.experts, self.notes = name, cluster, experts, notes
-        base = "your placement" if users_placement else "EPLB's placement"
-        self.labels = {
-            "even": f"{base}, even split",
-            "barrier": f"{base}, barrier solver",
-            "exact": f"{base}, exact plan",
-            "placed_exact": "lplb-ext placement, exact plan",
-        }
-        self.layers: list[int] = []
-        self._means: list[Tensor] = []
-        self._worsts: list[Tensor] = []
+    name: str
+    runs: list[Run]
+    labels: dict[str, str]
+    has_time: bool
+    notes: list[str]
 
-    def add(self, layer: int, imbalances: Tensor) -> None:
-        """`imbalances` is (methods, batches). NaN stands for a method that could not run."""
-        self.layers.append(layer)
-        self._means.append(imbalances.mean(1))
-        self._worsts.append(imbalances.amax(1))
-
-    def as_text(self) -> str:
-        if not self.layers:
-            return "\n".join(self.notes)
-        lines = [self._title(), "", f"{'imbalance (peak / mean)':<34}{'mean':>7}{'worst':>8}"]
-        results = self._results()
-        for label, (mean, worst, _) in zip(self.labels.values(), results, strict=True):
-            figures = "  past its limits" if math.isnan(mean) else f"{mean:7.3f}{worst:8.3f}"
-            lines.append(f"{label:<34}{figures}")
-        exact, placed = (1 - mean / results[0][0] for mean, _, _ in results[2:])
-        lines += [
-            "",
-            f"Against the even split, the busiest rank gets {_change(exact)} picks with the",
-            f"exact plan, and {_change(placed)} with the lplb-ext placement too.",
-        ]
-        return "\n".join(lines + self.notes)
-
-    def as_json(self) -> str:
-        def number(value: float) -> float | None:
-            return None if math.isnan(value) else round(value, 6)
-
-        methods = {
-            key: {
-                "label": label,
-                "mean": number(mean),
-                "worst": number(worst),
-                "by_layer": list(map(number, means)),
-            }
-            for (key, label), (mean, worst, means) in zip(
-                self.labels.items(), self._results(), strict=False
-            )
-        }
-        sizes = {"experts": self.experts, **self.cluster._asdict()}
-        return json.dumps(
-            {**sizes, "layers": self.layers, "imbalance": methods, "notes": self.notes}
-        )
-
-    def plot(self, path: Path) -> None:
-        from matplotlib.figure import Figure
-        from matplotlib.ticker import MaxNLocator
-
-        figure = Figure(figsize=(9, 4.2), dpi=110, layout="constrained")
-        axes = figure.subplots()
-        for label, (mean, _, means), (color, form) in zip(
-            self.labels.values(), self._results(), _STYLES, strict=True
-        ):
-            if not math.isnan(mean):
-                axes.plot(
-                    self.layers,
-                    means,
-                    form,
-                    color=color,
-                    label=f"{label}: {mean:.3f}",
-                    ms=3.5,
-                    lw=1.2,
-                )
-        axes.set_title(self._title(), parse_math=False, fontsize=10)
-        axes.set(xlabel="layer", ylabel="imbalance (busiest rank / mean)")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        axes.grid(alpha=0.25)
-        figure.legend(loc="outside lower center", ncols=2, frameon=False)
-        with replacing(path) as draft:
-            figure.savefig(draft)
-
-    def _title(self) -> str:
-        slots, _, nodes, ranks = self.cluster
-        spare = slots - self.experts
-        title = f"{self.name}: {self.experts} experts, {spare} spare slots, {ranks} ranks"
+    def title(self) -> str:
+        run = self.runs[0]
+        slots, _, nodes, ranks = run.cluster
+        spare = f"{run.spare} spare slots, " if len(self.runs) == 1 else ""
+        title = f"{self.name}: {slots - run.spare} experts, {spare}{ranks} ranks"
         return title + (f", groups kept inside {nodes} nodes" if nodes > 1 else "")
 
-    def _results(self) -> list[tuple[float, float, list[float]]]:
-        """For each method: the mean over the layers, the worst batch, and each layer's mean."""
-        if not self.layers:
-            return []
-        means, worsts = torch.stack(self._means, 1), torch.stack(self._worsts, 1)
-        return list(
-            zip(means.mean(1).tolist(), worsts.amax(1).tolist(), means.tolist(), strict=True)
-        )
+    def is_empty(self) -> bool:
+        return not any(run.layers for run in self.runs)
+
+    def as_text(self) -> str:
+        if self.is_empty():
+            return "\n".join(self.notes)
+        table = self._one_run(self.runs[0].overall()) if len(self.runs) == 1 else self._sweep()
+        return "\n".join([self.title(), "", *table, *self.notes])
+
+    def as_json(self) -> str:
+        runs = list(map(self._run_as_json, self.runs))
+        return json.dumps({**(runs[0] if len(runs) == 1 else {"runs": runs}), "notes": self.notes})
+
+    def _one_run(self, results: dict[str, Figures]) -> list[str]:
+        width = max(34, *(len(self.labels[method]) + 1 for method in results))
+        lines = [f"{'imbalance (peak / mean)':<{width}}{'mean':>7}{'worst':>8}"]
+        lines[0] += "  us a layer, modelled" * self.has_time
+        for method, (mean, worst, time, copies) in results.items():
+            cells = f"{mean:7.3f}{worst:8.3f}" + f"{time:12,.0f}" * self.has_time
+            cells += f"  moves {copies:.1f} copies" * (method == "filled")
+            cells = "  past its limits" if math.isnan(mean) else cells
+            lines.append(f"{self.labels[method]:<{width}}{cells}")
+        exact, placed = (results[m].mean / results["even"].mean for m in ("exact", "placed_exact"))
+        return [
+            *lines,
+            "",
+            f"Against the even split, the busiest rank gets {_change(1 - exact)} picks with the",
+            f"exact plan, and {_change(1 - placed)} with the lplb-ext placement too.",
+        ]
+
+    def _sweep(self) -> list[str]:
+        results = [run.overall() for run in self.runs]
+        methods = [m for m in self.labels if any(m in found for found in results)]
+        rows = [["spare", "tokens", *methods, *["copies moved"] * ("filled" in methods)]]
+        for run, found in zip(self.runs, results, strict=True):
+            rows.append([str(run.spare), f"{run.tokens:,}" if run.tokens else "-"])
+            rows[-1] += [self._cell(found.get(method)) for method in methods]
+            if "filled" in methods:
+                rows[-1].append(f"{found['filled'].copies_moved:.1f}" if "filled" in found else "-")
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return [
+            "mean imbalance (peak / mean)" + ", and us a layer, modelled" * self.has_time,
+            *("  ".join(map(str.rjust, row, widths)) for row in rows),
+            "",
+            *(f"{method}: {self.labels[method]}" for method in methods),
+        ]
+
+    def _cell(self, figures: Figures | None) -> str:
+        if figures is None or math.isnan(figures.mean):
+            return "-"
+        return f"{figures.mean:.3f}" + f" {figures.microseconds:6,.0f}" * self.has_time
+
+    def _run_as_json(self, run: Run) -> dict[str, Any]:
+        imbalances, times = {}, {}
+        for method, figures in run.overall().items():
+            layers = run.by_layer(method)
+            imbalances[method] = {
+                "label": self.labels[method],
+                "mean": _number(figures.mean),
+                "worst": _number(figures.worst),
+                "by_layer": [_number(layer.mean) for layer in layers],
+                **({"copies_moved": _number(figures.copies_moved)} if method == "filled" else {}),
+            }
+            times[method] = {
+                "mean": _number(figures.microseconds),
+                "by_layer": [_number(layer.microseconds) for layer in layers],
+            }
+        return {
+            "experts": run.cluster.slots - run.spare,
+            **run.cluster._asdict(),
+            "tokens": run.tokens,
+            "layers": list(run.layers),
+            "imbalance": imbalances,
+            **({"modelled_us": times} if self.has_time else {}),
+        }
+
+
+def _number(value: float) -> float | None:
+    return None if math.isnan(value) else round(value, 6)
 
 
 def _change(saved: float) -> str:

@@ -1,0 +1,93 @@
+"""The ways of balancing that `lplb replay` compares, and what each leaves of a layer's batches."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lplb_ext.balance.balancer import Balancer
+from lplb_ext.balance.checks import EMPTY_SLOT
+from lplb_ext.balance.splits import barrier_quotas, even_quotas, exact_quotas, imbalance
+from lplb_ext.cli.cost import Cost
+from lplb_ext.placement.rebalance import Cluster
+
+
+class Figures(NamedTuple):
+    """Over batches. All are NaN for a method that cannot run, and the time is without a model."""
+
+    mean: float
+    worst: float
+    microseconds: float
+    copies_moved: float
+
+
+def labels(is_users_placement: bool, tile: int) -> dict[str, str]:
+    base = "your placement" if is_users_placement else "EPLB's placement"
+    return {
+        "even": f"{base}, even split",
+        "barrier": f"{base}, barrier solver",
+        "exact": f"{base}, exact plan",
+        "placed_exact": "lplb-ext placement, exact plan",
+        "placed_tiles": f"lplb-ext placement, tiles of {tile}",
+        "filled": "copies for each batch" + (f", tiles of {tile}" if tile > 1 else ""),
+    }
+
+
+class Layer(NamedTuple):
+    base: Tensor  # the user's placement, or EPLB's
+    ours: Tensor
+    cluster: Cluster
+    tile: int
+    cost: Cost | None
+
+    def replay(self, batches: Iterable[Tensor]) -> dict[str, Figures]:
+        """Empty if there is no batch."""
+        found: dict[str, Figures] = {}
+        seen = 0
+        for counts in batches:
+            weights = seen, len(counts)
+            for method, quotas, copies in self._plans(counts):
+                new = self._figures(quotas, copies)
+                found[method] = combined([found.get(method, new), new], weights)
+            seen += len(counts)
+        return found
+
+    def _plans(self, counts: Tensor) -> Iterator[tuple[str, Tensor | None, float]]:
+        ranks, experts = self.cluster.ranks, counts.shape[1]
+        yield "even", even_quotas(self.base, ranks, counts), 0
+        yield "barrier", barrier_quotas(self.base, ranks, counts), 0
+        yield "exact", exact_quotas(self.base, ranks, counts), 0
+        yield "placed_exact", exact_quotas(self.ours, ranks, counts), 0
+        if self.tile > 1:
+            yield "placed_tiles", exact_quotas(self.ours, ranks, counts, self.tile), 0
+        if self.cluster.slots > experts:
+            home, node = _in_order(experts, self.cluster), ranks // self.cluster.nodes
+            filler = Balancer(home, ranks, tile=self.tile, fill_empty=True, ranks_per_node=node)
+            copies = (filler.place(counts) != home).sum().item() / len(counts)
+            yield "filled", filler.plan(counts).long(), copies
+
+    def _figures(self, quotas: Tensor | None, copies: float) -> Figures:
+        if quotas is None:
+            return Figures(*[math.nan] * 4)
+        left, time = imbalance(quotas, self.cluster.ranks), math.nan
+        if self.cost:
+            by_rank = self.cost.microseconds(quotas.unflatten(1, (self.cluster.ranks, -1)))
+            time = by_rank.amax(1).mean().item()
+        return Figures(left.mean().item(), left.max().item(), time, copies)
+
+
+def combined(parts: list[Figures], weights: Iterable[int] | None = None) -> Figures:
+    table = torch.tensor(parts, dtype=torch.float64)
+    shares = torch.tensor(list(weights or [1] * len(parts)), dtype=torch.float64)
+    return Figures(*(shares @ table / shares.sum()).tolist())._replace(
+        worst=table[:, 1].max().item()
+    )
+
+
+def _in_order(experts: int, cluster: Cluster) -> Tensor:
+    """One copy of each expert, as equally many a rank as can be. The other slots are empty."""
+    firsts = torch.arange(cluster.ranks + 1) * experts // cluster.ranks
+    home = firsts[:-1, None] + torch.arange(cluster.slots // cluster.ranks)
+    return home.where(home < firsts[1:, None], EMPTY_SLOT).flatten()

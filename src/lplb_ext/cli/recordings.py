@@ -1,0 +1,128 @@
+"""Turns each kind of recording into a load."""
+
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from lplb_ext.cli import files, layouts, tables
+from lplb_ext.cli.files import Array, Lines, array_under, find, naming, numbers, require
+from lplb_ext.cli.layouts import Reading
+from lplb_ext.cli.loads import (
+    MAX_LAYERS,
+    CountLoad,
+    IdLoad,
+    Load,
+    check_counts,
+    checked_experts,
+    from_counts,
+)
+
+_PASS_COUNT, _PASS_PLACEMENT = "global_physical_count", "last_physical_to_logical_map"
+
+
+def read_load(path: Path, reading: Reading) -> Load:
+    with naming(path):
+        if files.checked_suffix(path, tables.SUFFIXES) in tables.SUFFIXES:
+            return tables.read_csv(path, reading.experts)
+        content = files.parse(path)
+        if isinstance(content, Lines):
+            return _from_lines(content, reading)
+        if isinstance(content, list) and content and tables.is_record(content[0]):
+            records = ((f"record {number}", record) for number, record in enumerate(content, 1))
+            return tables.read_records(records, reading.experts)
+        if find(content, ["records"]) and not find(content, layouts.KEYS):
+            return _from_passes(content, reading.experts)
+        key, array = array_under(content, layouts.KEYS)
+        return _from_arrays([array], key, reading)
+
+
+def _from_arrays(parts: list[Array], key: str | None, reading: Reading) -> Load:
+    """The parts follow each other in time."""
+    if len({part.shape[0] for part in parts if part.ndim == 3}) > 1 and key == layouts.IDS_KEY:
+        key = layouts.SERVER_KEY  # requests differ in their tokens, never in their layers
+    layout, notes = layouts.choose_layout(max(parts, key=np.size), key, reading)
+    array = _joined(parts, axis=int(layout == layouts.LAYERS_FIRST))
+    if layout == layouts.COUNTS:
+        return from_counts(array, reading.experts)
+    if layout == layouts.TOKENS_FIRST:
+        array = array.swapaxes(0, 1)
+    load = IdLoad(array[None] if layout == layouts.ONE_LAYER else array, reading.experts)
+    load.notes = notes
+    return load
+
+
+def _joined(parts: list[Array], axis: int = 0) -> Array:
+    if len(parts) == 1:
+        return parts[0]
+    try:
+        return np.concatenate(parts, axis)
+    except ValueError as error:
+        shapes = " and ".join(map(str, list(dict.fromkeys(part.shape for part in parts))[:3]))
+        raise ValueError(f"its parts do not fit together: they have shapes {shapes}") from error
+
+
+def _from_lines(lines: Lines, reading: Reading) -> Load:
+    if not lines:
+        raise ValueError("is empty")
+    if tables.is_record(next(iter(lines.values()))):
+        return tables.read_records(((f"line {n}", v) for n, v in lines.items()), reading.experts)
+    by_layer: dict[int | None, list[Array]] = defaultdict(list)
+    kinds = set()
+    for number, line in lines.items():
+        with naming(f"line {number}"):
+            key, array = array_under(line, layouts.KEYS)
+            named = find(line, tables.LAYER_NAMES)
+            by_layer[named and tables.index("layer", str(named[1]), MAX_LAYERS)].append(array)
+            kinds.add((key, named is None))
+            if len(kinds) > 1:
+                raise ValueError("has other keys than the lines before it")
+    if None not in by_layer:
+        return _from_named_layers(
+            {n: p for n, p in by_layer.items() if n is not None}, key, reading
+        )
+    parts = by_layer[None]
+    if parts[0].ndim < 3:  # then a line is one step, token or layer
+        parts = [_joined([part[None] for part in parts])]
+    return _from_arrays(parts, key, reading)
+
+
+def _from_named_layers(by_layer: dict[int, list[Array]], key: str | None, reading: Reading) -> Load:
+    """Each line holds one or more tokens, or steps, of the layer that it names."""
+    rows = {n: _joined([np.atleast_2d(part) for part in parts]) for n, parts in by_layer.items()}
+    first = next(iter(rows.values()))
+    if any(part.ndim != 2 or part.shape[1] != first.shape[1] for part in rows.values()):
+        raise ValueError(f"{key} needs rows of one length in lines that name a layer")
+    layers = [rows.get(layer, first[:0]) for layer in range(max(rows) + 1)]
+    if key != layouts.COUNT_KEY:
+        return IdLoad(layers, reading.experts)
+    for layer, steps in rows.items():
+        with naming(f"layer {layer}"):
+            from_counts(steps[:, None], reading.experts)
+    return CountLoad(layers)
+
+
+def _from_passes(dump: object, experts: int | None) -> Load:
+    """SGLang's recorder in the modes per_pass and per_token. It counts by slot."""
+    phy2log = array_under(dump, [_PASS_PLACEMENT])[1]
+    if phy2log.ndim != 2 or not files.is_whole(phy2log) or phy2log.min() < 0:
+        raise ValueError(f"{_PASS_PLACEMENT} needs an expert for each layer and slot")
+    width = checked_experts(experts, int(phy2log.max()))
+    cells = (phy2log.astype(np.int64) + width * np.arange(len(phy2log))[:, None]).ravel()
+    if not isinstance(records := require(dump, ["records"])[1], list) or not records:
+        raise ValueError("records needs to be a list of at least one forward pass")
+    if width > phy2log.shape[1]:
+        raise ValueError(f"{_PASS_PLACEMENT} has {phy2log.shape[1]} slots for {width} experts")
+    passes: dict[str, Array] = {}
+    for number, record in enumerate(records):
+        with naming(f"record {number}"):
+            by_slot = numbers(require(record, [_PASS_COUNT])[1], _PASS_COUNT)
+            if by_slot.shape != phy2log.shape:
+                raise ValueError(f"{_PASS_COUNT} has shape {by_slot.shape}, not {phy2log.shape}")
+            check_counts(by_slot, _PASS_COUNT)
+            name = str(find(record, ["forward_pass_id"]) or number)
+        counts = np.bincount(cells, by_slot.ravel(), len(phy2log) * width).reshape(-1, width)
+        passes[name] = passes.get(name, 0) + counts
+    load = from_counts(np.stack(list(passes.values())), width)
+    load.notes = ["SGLang writes such a dump for each rank, so a batch may be one rank's part."]
+    return load
