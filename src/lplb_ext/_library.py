@@ -1,6 +1,7 @@
 """Loads the compiled kernels, and defines ops for them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
@@ -36,10 +37,10 @@ def op(schema: str, *tags: torch.Tag, differentiable: bool = True) -> Callable[[
 op_without_gradient = partial(op, differentiable=False)
 
 
-def register_gradient(
-    name: str, keep: Callable[..., None], gradient: Callable[..., object]
-) -> None:
-    torch.library.register_autograd(f"lplb::{name}", gradient, setup_context=keep, lib=library)
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield
 
 
 def batch_of_programs(op: str, A: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Size:

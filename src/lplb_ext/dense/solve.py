@@ -7,7 +7,7 @@ dimensions broadcast.
 import torch
 from torch import Tensor
 
-import lplb_ext.dense.ops  # noqa: F401 (defines the ops)
+import lplb_ext.dense.derivatives  # noqa: F401 (defines the ops)
 from lplb_ext._library import LinAlgError
 
 
@@ -35,7 +35,7 @@ def solve_spd(A: Tensor, B: Tensor) -> Tensor:
     X, info = solve_spd_ex(A, B)
     if torch.compiler.is_compiling():
         torch._assert_async((info == 0).all(), "solve_spd: A is not positive definite")
-    elif info.any():
+    elif (info := torch.func.debug_unwrap(info)).any():  # under vmap, of all that it maps
         index = tuple((info != 0).nonzero()[0].tolist())
         which = f"system {list(index)} of the batch" if index else "A"
         raise LinAlgError(

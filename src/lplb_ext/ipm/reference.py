@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from lplb_ext._library import without_autocast
+
 
 @torch.no_grad()
 def solve_ipm_torch_reference(A: Tensor, b: Tensor, c: Tensor, num_iters: int = 5) -> Tensor:
@@ -10,6 +12,11 @@ def solve_ipm_torch_reference(A: Tensor, b: Tensor, c: Tensor, num_iters: int = 
 
     Compare in float64: in float32 this version can fail after five steps.
     """
+    with without_autocast():
+        return _iterate(A, b, c, num_iters)
+
+
+def _iterate(A: Tensor, b: Tensor, c: Tensor, num_iters: int) -> Tensor:
     nc, nv = A.shape[-2:]
     batch = torch.broadcast_shapes(A.shape[:-2], b.shape[:-1], c.shape[:-1])
     ridge = 1e-12 * torch.eye(nc, dtype=A.dtype, device=A.device)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-import lplb_ext.lp.ops  # noqa: F401 (defines the op)
+import lplb_ext.lp.derivatives  # noqa: F401 (defines the op)
 
 
 class LPSolution(NamedTuple):

@@ -1,12 +1,15 @@
-"""The sparse op, with its fake and its gradient."""
+"""The sparse op, with its fake."""
+
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
-from lplb_ext._library import Context, library, op, register_gradient
+from lplb_ext._derivatives import register_derivatives
+from lplb_ext._library import library, op
+from lplb_ext.sparse import derivatives
 from lplb_ext.sparse.cache import borrowed_solver
-from lplb_ext.sparse.csr import Csr, check_kind_and_view, check_right_side, csr_of, offsets_of
-from lplb_ext.sparse.pattern import in_view
+from lplb_ext.sparse.csr import Csr, check_kind_and_view, check_right_side, csr_of
 
 
 def solve(A: Tensor, B: Tensor, *, kind: str = "general", view: str = "full") -> Tensor:
@@ -16,7 +19,11 @@ def solve(A: Tensor, B: Tensor, *, kind: str = "general", view: str = "full") ->
     sparse tensors, call `torch.ops.lplb.solve_sparse` with the row offsets, columns and values.
     """
     check_kind_and_view(kind, view)
-    given = csr_of(A)
+    # torch.func cannot wrap a CSR tensor, and would fail even on one that it does not follow.
+    is_followed = isinstance(A, Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(A)
+    with nullcontext() if is_followed else torch._C._DisableFuncTorch():
+        given = csr_of(A)
+    derivatives.guard_second_order(A, given.values)
     check_right_side(B, given.n, given.values)
     X: Tensor = torch.ops.lplb.solve_sparse.default(*given, B, kind, view)
     return X
@@ -52,42 +59,6 @@ def _kernel(
         return solver.solve(B)
 
 
-def _keep(ctx: Context, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:3], output)
-    ctx.options = inputs[4:]
-
-
-def _adjoint(given: Csr, kind: str) -> Csr:
-    """cuDSS 0.8 has no transposed solve."""
-    if kind == "spd":
-        return given
-    if kind == "symmetric":
-        return given._replace(values=given.values.conj())
-    columns, order = given.columns.long().sort(stable=True)
-    return Csr(offsets_of(columns, given.n), given.rows()[order], given.values[order].conj())
-
-
-def _gradient(ctx: Context, of_x: Tensor) -> tuple[Tensor | None, ...]:
-    *stored, X = ctx.saved_tensors
-    given, (kind, view) = Csr(*stored), ctx.options
-    of_b = torch.ops.lplb.solve_sparse(*_adjoint(given, kind), of_x, kind, view)
-    if not ctx.needs_input_grad[2]:
-        return None, None, None, of_b, None, None
-
-    def of_entries(rows: Tensor, columns: Tensor) -> Tensor:
-        products: Tensor = -of_b[rows] * X[columns].conj()
-        return products.sum(1) if X.dim() == 2 else products
-
-    rows, columns = given.rows(), given.columns
-    of_values = of_entries(rows, columns)
-    if view != "full":  # an entry also stands for its mirror
-        mirrored = of_entries(columns, rows)
-        of_values = of_values + (mirrored.conj() if kind == "spd" else mirrored)
-        of_values = torch.where(rows == columns, of_values / 2, of_values) * in_view(
-            rows, columns, view
-        )
-    return None, None, of_values, of_b, None, None
-
-
 library.impl("solve_sparse", _kernel, "CompositeExplicitAutograd")
-register_gradient("solve_sparse", _keep, _gradient)
+register_derivatives("solve_sparse", derivatives.gradient, derivatives.tangent)
+torch.library.register_vmap("lplb::solve_sparse", derivatives.mapped, lib=library)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lplb_ext._checks import check_int
-from lplb_ext._library import LinAlgError
+from lplb_ext._library import LinAlgError, without_autocast
 from lplb_ext.sparse.csr import Csr, check_kind_and_view, check_right_side, csr_of
 from lplb_ext.sparse.cudss import CudssFactors
 from lplb_ext.sparse.factors import Factors, SuperLUFactors
@@ -140,7 +140,7 @@ class Solver:
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
-        with self._lock:
+        with self._lock, without_autocast():
             if self._is_closed:
                 raise RuntimeError("the solver is closed")
             if self._device.type != "cuda":
