@@ -23,11 +23,13 @@ def load_plugins():
 
 
 @contextmanager
-def arguments(algorithm="lp", device="cpu"):
-    """Publishes two of the server's arguments. The real class of them imports every model."""
+def arguments(algorithm="lp", device="cpu", elastic=None, use_ray=False, weight_cache="off"):
+    """Publishes the arguments that the plug-in reads. launch.py uses the real class of them."""
+    moe = SimpleNamespace(ep_dispatch_algorithm=algorithm, elastic_ep_backend=elastic)
     bags = {
-        "exec": SimpleNamespace(moe=SimpleNamespace(ep_dispatch_algorithm=algorithm)),
-        "device": SimpleNamespace(device=device),
+        "exec": SimpleNamespace(moe=moe),
+        "device": SimpleNamespace(device=device, use_ray=use_ray),
+        "model": SimpleNamespace(weight_cache_mode=weight_cache),
     }
     with patch.object(srt("runtime_context").get_context(), "_config_bags", bags):
         yield

@@ -123,24 +123,41 @@ def rebalance(weight, slots, slots_a_rank):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "accelerator", "is_ours"),
-    [("lp", "cpu", True), ("static", "cpu", False), (None, "cpu", False), ("lp", "npu", False)],
+    "settings",
+    [
+        {},
+        {"algorithm": "static"},
+        {"algorithm": None},
+        {"device": "npu"},
+        {"elastic": "mooncake"},
+        {"use_ray": True},
+        {"weight_cache": "daemon"},
+    ],
+    ids=str,
 )
-def test_whose_placement_runs(algorithm, accelerator, is_ours):
+def test_whose_placement_runs(settings):
     weight = torch.arange(1, 33).view(2, 16) ** 2
     ours = lplb_ext.rebalance_experts(weight, 24, None, 1, 4)
     theirs = srt("eplb.eplb_algorithms.deepseek").rebalance_experts.__wrapped__(
         weight, 24, None, 1, 4, False
     )
     assert not torch.equal(ours[0], theirs[0])
-    with server.arguments(algorithm, accelerator):
-        assert all(map(torch.equal, rebalance(weight, 24, 6), ours if is_ours else theirs))
+    with server.arguments(**settings):
+        assert all(map(torch.equal, rebalance(weight, 24, 6), theirs if settings else ours))
 
 
 @pytest.mark.parametrize(("algorithm", "accelerator"), [("static", "cpu"), ("lp", "meta")])
 def test_otherwise_sglangs_solver_runs(algorithm, accelerator):
     with server.arguments(algorithm), pytest.raises(ValueError, match="LPLBSolver requires"):
         server.install_solvers(torch.zeros(1, 3, dtype=torch.int64, device=accelerator), 1, 2)
+
+
+def test_elastic_ranks_get_sglangs_solver_and_one_warning(caplog):
+    plugin._warn_once.cache_clear()
+    for _ in range(2):
+        with server.arguments(elastic="nixl"), pytest.raises(ValueError, match="LPLBSolver req"):
+            server.install_solvers(torch.zeros(1, 3, dtype=torch.int64), 1, 2)
+    assert caplog.text.count("--elastic-ep-backend") == 1
 
 
 def test_probabilities_go_to_sglangs_dispatch():

@@ -7,6 +7,7 @@ function, and decides at the call whose code runs.
 import functools
 import inspect
 import logging
+import operator
 import os
 import pkgutil
 import sys
@@ -48,7 +49,7 @@ def register() -> None:
     parts = {name: hooks for name, hooks in _parts().items() if _is_on(name)}
     hooks = [hook for part in parts.values() for hook in part]
     try:
-        for name in "get_exec", "get_device":
+        for name in "get_exec", "get_device", "get_model":
             pkgutil.resolve_name(f"{_SETTINGS}:{name}")
         for hook in hooks:
             _check(hook)
@@ -95,15 +96,37 @@ def _register(hooks: list[_Hook]) -> Any:
     return module.HookRegistry
 
 
-def _setting(read: Callable[[Any], str | None], unpublished: str) -> str | None:
+def _setting(bag: str, name: str, unpublished: object = None) -> Any:
     try:
-        return read(import_module(_SETTINGS))
+        return operator.attrgetter(name)(getattr(import_module(_SETTINGS), f"get_{bag}")())
     except ValueError:  # there is no server
         return unpublished
 
 
-def _algorithm(unpublished: str) -> str | None:
-    return _setting(lambda server: server.get_exec().moe.ep_dispatch_algorithm, unpublished)
+def _wants_us(unpublished: bool) -> bool:
+    if _setting("exec", "moe.ep_dispatch_algorithm", "lp" if unpublished else None) != "lp":
+        return False
+    if _setting("exec", "moe.elastic_ep_backend") is not None:
+        _warn_once("lplb-ext does not support --elastic-ep-backend, so SGLang's own code runs")
+        return False
+    return True
+
+
+def _all_processes_have_us() -> bool:
+    """One that loads no plug-ins would place the experts elsewhere than we do."""
+    if _setting("device", "use_ray"):
+        flag = "--use-ray"
+    elif _setting("model", "weight_cache_mode", "off") != "off":
+        flag = "--weight-cache-mode"
+    else:
+        return True
+    _warn_once(f"With {flag}, some processes load no plug-ins, so SGLang places the experts")
+    return False
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning(message)
 
 
 def _is_supported(device: str | None) -> bool:
@@ -112,7 +135,7 @@ def _is_supported(device: str | None) -> bool:
 
 def _construct(original: _Original, self: Any, phy2log: Tensor, *args: Any, **kwargs: Any) -> None:
     # Whoever builds a solver outside a server wants the LP.
-    if _algorithm(unpublished="lp") != "lp" or not _is_supported(phy2log.device.type):
+    if not _wants_us(unpublished=True) or not _is_supported(phy2log.device.type):
         original(self, phy2log, *args, **kwargs)
         return
     self.lplb_ext_solver = LPLBSolver(phy2log, *args, **kwargs)
@@ -134,8 +157,8 @@ def _dispatch(
 
 
 def _rebalance(original: _Original, *args: Any, **kwargs: Any) -> object:
-    device = _setting(lambda server: server.get_device().device, unpublished="cpu")
-    ours = _algorithm(unpublished="none") == "lp" and _is_supported(device)
+    device = _setting("device", "device")
+    ours = _wants_us(unpublished=False) and _is_supported(device) and _all_processes_have_us()
     return (rebalance_experts if ours else original)(*args, **kwargs)
 
 

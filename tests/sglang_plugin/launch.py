@@ -1,0 +1,49 @@
+"""Resolves a launch command with SGLang's ServerArgs, and prints what the plug-in then decides."""
+
+import sys
+import tempfile
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from unittest.mock import MagicMock
+
+from transformers import DeepseekV3Config
+
+from lplb_ext.sglang import plugin
+
+
+class StandIns(MetaPathFinder, Loader):
+    """For packages that SGLang imports on the way, and that are tied to its version of torch."""
+
+    def find_spec(self, name, *_):
+        if name.split(".")[0] in ("torchvision", "compressed_tensors", "gguf"):
+            return ModuleSpec(name, self, is_package=True)
+        return None
+
+    def create_module(self, spec):
+        return MagicMock(__path__=[], __spec__=spec)
+
+    def exec_module(self, module):
+        pass
+
+
+def decide(command, model):
+    from sglang.srt.eplb.lplb_solver import assert_lplb_supported_model
+    from sglang.srt.runtime_context import get_context
+    from sglang.srt.server_args import prepare_server_args
+
+    assert_lplb_supported_model("DeepseekV3ForCausalLM")
+    arguments = prepare_server_args([*command.split(), "--model-path", model, "--device", "cuda"])
+    try:
+        arguments.resolve_once()
+    except ValueError as error:
+        return str(error)
+    get_context().set_server_args(arguments)
+    return plugin._wants_us(unpublished=False), plugin._all_processes_have_us()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as model:
+        DeepseekV3Config(architectures=["DeepseekV3ForCausalLM"]).save_pretrained(model)
+        sys.meta_path.append(StandIns())
+        for command in sys.argv[1:]:
+            print(decide(command, model))

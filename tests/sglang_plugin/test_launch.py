@@ -1,0 +1,31 @@
+"""What docs/sglang.md says, against SGLang itself."""
+
+import re
+
+import pytest
+
+from tests.processes import ROOT, output_of
+from tests.sglang_plugin.server import srt
+
+PAGE = (ROOT / "docs" / "sglang.md").read_text()
+
+
+def test_the_launch_command():
+    pytest.importorskip("sglang")
+    command = re.search(r"launch_server (.*?)```", PAGE, re.DOTALL)[1].replace("\\", "")
+    changes = (
+        "",
+        "--use-ray",
+        "--elastic-ep-backend mooncake --eplb-algorithm auto",
+        "--moe-a2a-backend none",
+    )
+    commands = (f"{command} {change}" for change in changes)
+    *decisions, refusal = output_of("-m", "tests.sglang_plugin.launch", *commands).splitlines()
+    assert decisions == ["(True, True)", "(True, False)", "(False, True)"]
+    assert "a2a backend" in refusal
+
+
+def test_the_architectures():
+    pytest.importorskip("sglang")
+    named = set(re.findall(r"`(\w+ForCausalLM\w*)`", PAGE))
+    assert named == srt("eplb.lplb_solver")._LPLB_SUPPORTED_MODEL_ARCHS
