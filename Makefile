@@ -11,7 +11,7 @@ NATIVE := $(shell find csrc include -type f)
 # The build and torch.compile look for ninja on the PATH.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test bench soak sanitize lint format wheel install compiler clean
+.PHONY: demo test bench soak sanitize check-kernels lint format wheel install compiler clean
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -21,7 +21,10 @@ test: install $(VENV)/.sglang
 
 bench: install
 	$(BIN)/python -m benchmarks.solve_ipm $(DATA_OPTION)
+	$(BIN)/python -m benchmarks.layer $(DATA_OPTION)
 	$(BIN)/python -m benchmarks.balance $(DATA_OPTION)
+	$(BIN)/python -m benchmarks.fill $(DATA_OPTION)
+	$(BIN)/python -m benchmarks.peers $(DATA_OPTION)
 	$(BIN)/python -m benchmarks.cold $(DATA_OPTION)
 	$(BIN)/python -m benchmarks.placement $(DATA_OPTION)
 	$(BIN)/python -m benchmarks.dense
@@ -33,6 +36,10 @@ soak: install
 
 sanitize: install
 	.ci/sanitize
+
+check-kernels: install $(VENV)/.disassemblers
+	PATH=$$(echo $(abspath $(VENV))/lib/python*/site-packages/nvidia/cu13/bin):$$PATH \
+		.ci/check-kernels src/lplb_ext/_ops.abi3.so
 
 lint: install $(VENV)/.linters
 	$(BIN)/ruff check .
@@ -76,6 +83,10 @@ $(VENV)/.installed: $(VENV)/.build-requirements setup.py $(NATIVE) | compiler
 $(VENV)/.sglang: pyproject.toml | $(VENV)/.installed
 	$(PIP) install --quiet --no-warn-conflicts --group sglang-imports
 	$(PIP) install --quiet --no-deps 'sglang==1.0.1; python_version >= "3.11"'
+	touch $@
+
+$(VENV)/.disassemblers: pyproject.toml $(VENV)/.created
+	$(PIP) install --quiet --group disassemblers
 	touch $@
 
 $(VENV)/.linters: pyproject.toml $(VENV)/.created

@@ -24,7 +24,8 @@ __device__ __forceinline__ Shared& shared_memory() {
 }
 
 // A launch may begin before the stream's previous kernel has wholly ended. So every kernel calls
-// this before it touches global memory.
+// this before it touches global memory. None may use __ldg, which needs memory that nothing writes
+// during the kernel's whole life.
 __device__ __forceinline__ void wait_for_previous_kernel() { cudaGridDependencySynchronize(); }
 
 // Lets the stream's next kernel start up. Its own wait still lasts until this one has ended.

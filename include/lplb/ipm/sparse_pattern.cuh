@@ -119,8 +119,9 @@ class SparsePattern {
       for (int r = 0; r < 8; ++r)
 #pragma unroll
         for (int w = 0; w < kColumnWords; ++w)
-          values[r][w] = __ldg(problem.a + unsigned(min(8 * strip + r, nc - 1) * nv +
-                                                    min(32 * w + lane_id(), nv - 1)));
+          values[r][w] =
+              problem
+                  .a[unsigned(min(8 * strip + r, nc - 1) * nv + min(32 * w + lane_id(), nv - 1))];
       const uint32_t real_rows = (1u << min(max(nc - 8 * strip, 0), 8)) - 1;
       uint32_t bits[kColumnWords] = {};
 #pragma unroll
