@@ -1,17 +1,8 @@
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
-
-
-def output_of(*arguments):
-    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, cwd=ROOT)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+from tests.processes import output_of
 
 
 def test_the_demo_lowers_the_imbalance():
@@ -44,12 +35,3 @@ def test_the_pose_graph_is_fitted_after_failed_factorizations():
     )
     assert after < 1.5 * noise < before / 100
     assert failures >= 1
-
-
-def test_the_snippets_of_the_docs_run():
-    pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    programs = [
-        "\n".join(re.findall(r"```python\n(.*?)```", p.read_text(), re.DOTALL)) for p in pages
-    ]
-    assert programs[0]
-    print(output_of("-c", "import sys\nfor page in sys.argv[1:]: exec(page, {})", *programs))

@@ -83,8 +83,12 @@ def test_it_meets_a_changed_load_better_than_eplb(source, setup):
     ranks, spare = setup
     layers = cases(source, *setup)
     phy2log, *_ = rebalance_experts(torch.tensor(run_pair(source)[0]), 256 + spare, 1, 1, ranks)
-    goal = GOALS[setup] if source else mean_imbalance([c.phy2log for c in layers], layers) + 0.002
-    assert mean_imbalance(phy2log, layers) <= goal
+    ours, theirs = (mean_imbalance(p, layers) for p in (phy2log, [c.phy2log for c in layers]))
+    if spare < ranks:  # most ranks share no expert, so there is nothing to link
+        assert ours == pytest.approx(theirs, abs=0.002)
+    else:
+        assert ours - 1 < 0.7 * (theirs - 1)
+    assert not source or ours <= GOALS[setup]
 
 
 @pytest.mark.parametrize("setup", BY_NODE, ids=str)

@@ -1,0 +1,80 @@
+"""Each folder here is named for a release, which wrote its files. They never change."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from lplb_ext import Balancer
+from lplb_ext.cli.main import main
+from tests.released import surface
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
+PLACEMENT = [0, 2, -1, 0, 1, 2]  # in the stored modules
+SIZES = "--ranks 4 --redundant 4 --groups 4 --nodes 2"
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
+
+
+def stored(release, name):
+    return json.loads((release / name).read_text())
+
+
+def test_the_first_release_is_on_record():
+    assert "956e336" in [folder.name for folder in RELEASES]
+
+
+def test_calls_keep_their_parameters(release):
+    today = surface.calls()
+    for name, old in stored(release, "surface.json")["calls"].items():
+        assert today[name][: len(old)] == old, name
+        assert all(default is not None for *_, default in today[name][len(old) :]), name
+
+
+def test_ops_keep_their_schemas(release):
+    assert set(stored(release, "surface.json")["ops"]) <= set(surface.ops())
+
+
+def test_flags_stay_and_new_ones_are_optional(release):
+    old, today = stored(release, "surface.json")["flags"], surface.flags()
+    assert old.items() <= today.items()
+    commands = {flag.split()[0] for flag in old}
+    assert not [f for f in today if f not in old and f.split()[0] in commands and today[f][0]]
+
+
+def assert_routes_by_the_stored_placement(balancer, device):
+    slots = balancer(torch.tensor([0, 0, 0, 1], device=device))
+    assert slots.tolist() == [0, 0, 3, 4]
+    assert balancer.phy2log.tolist() == PLACEMENT
+
+
+def test_a_state_dict_loads_and_is_still_what_is_saved(release, device):
+    state = torch.load(release / "state_dict.pt", weights_only=True)
+    model = torch.nn.Sequential(Balancer([0, 1, 2, 0, 1, 2], 2)).to(device)
+    model.load_state_dict(state)
+    assert_routes_by_the_stored_placement(model[0], device)
+    torch.testing.assert_close(model.state_dict(), state, check_device=False)
+
+
+def test_a_pickled_module_works(release, device):
+    with torch.serialization.safe_globals([Balancer, set]):
+        balancer = torch.load(release / "module.pt", weights_only=True)
+    assert_routes_by_the_stored_placement(balancer.to(device), device)
+    assert list(balancer.state_dict()) == ["phy2log"]
+
+
+def test_a_placement_file_is_read_and_is_still_what_is_written(release, tmp_path, capsys):
+    load, placement = str(release / "load.json"), str(release / "placement.json")
+    main(["replay", load, *SIZES.split(), "--placement", placement, "--json"])
+    today, old = json.loads(capsys.readouterr().out), stored(release, "replay.json")
+    assert today.keys() >= old.keys()
+    for method, figures in old["imbalance"].items():
+        tolerance = 0 if "exact" in method else 0.01  # the others now count whole picks
+        for key, figure in figures.items():
+            assert today["imbalance"][method][key] == pytest.approx(figure, abs=tolerance + 1e-6)
+    main(["place", load, *SIZES.split(), "--output", str(tmp_path / "placement.json")])
+    assert stored(tmp_path, "placement.json") == stored(release, "placement.json")
