@@ -122,8 +122,8 @@ void run_on_cpu(const DispatchArguments& arguments) {
   kTeam.each(planner.copies.sizes->splits, [&](int split) { assigner.find_share(split); });
   assign_slots(arguments, assigner);
   if (!arguments.traffic.sent) return;
-  kTeam.each(shape.per_rank.value(),
-             [&](int place) { assigner.sum_arriving(arguments.by_rank, place); });
+  kTeam.each(shape.slots, [&](int i) { assigner.read_arriving(arguments.by_rank, i); });
+  kTeam.each(shape.per_rank.value(), [&](int place) { assigner.sum_arriving(place); });
   kTeam.each(shape.slots,
              [&](int i) { assigner.write_sent(arguments.by_rank, i), assigner.write_received(i); });
 }

@@ -33,6 +33,16 @@ struct SerialTeam {
   void each_in_parts(int count, Try passes) const {
     for (int i = 0; i < count && !passes(*this, i);) ++i;
   }
+  template <class Value>
+  uint32_t greatest_of(int count, Value value) const {
+    uint32_t most = 0;
+    each(count, [&](int i) { most = std::max(most, value(i)); });
+    return most;
+  }
+  template <class T, class Use>
+  auto with_own(T* elements, int size, Use use) const {
+    return use([&](auto visit) { std::for_each_n(elements, size, visit); });
+  }
   template <class Run>
   void once(Run run) const {
     run();

@@ -38,7 +38,8 @@ PYBIND11_MODULE(_cudss, module) {
       .def("analyse", &System::analyse, without_gil)
       .def("limit_memory", &System::limit_memory)
       .def("factorize", &System::factorize, without_gil)
-      .def("failed", &System::failed, without_gil)
+      .def("reserve_entries", &System::reserve_entries)
+      .def("failure", &System::failure, without_gil)
       .def("replaced_pivots", &System::replaced_pivots, without_gil)
       .def("solve", &System::solve, without_gil);
 }

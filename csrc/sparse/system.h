@@ -128,8 +128,12 @@ class System {
     execute(CUDSS_PHASE_FACTORIZATION, "factorization", x_, b_);
   }
 
+  // With global pivots, the factors must fit in this many entries. It counts from the next
+  // analysis.
+  void reserve_entries(int64_t entries) { description_.set(CUDSS_CONFIG_MAX_LU_NNZ, entries); }
+
   // These two wait for the factorization.
-  bool failed() const { return get<int>(CUDSS_DATA_INFO, "factorization"); }
+  int failure() const { return get<int>(CUDSS_DATA_INFO, "factorization"); }
   int replaced_pivots() const { return get<int>(CUDSS_DATA_NPIVOTS, "factorization"); }
 
   void solve(Address x, Address b, int64_t columns) {

@@ -131,6 +131,22 @@ def test_a_matrix_that_needs_distant_pivots(device):
     assert backward_error(A, b, solve(csr(A, device), b)) < 1e-14
 
 
+def test_distant_pivots_that_fill_more_than_cudss_reserves(cuda):
+    """The factors have over 100 times the entries of A."""
+    n, rng = 2000, np.random.default_rng(0)
+    rows = np.arange(n).repeat(4)
+    columns = np.column_stack([rng.permutation(n) for _ in range(4)]).ravel()
+    values = np.tile([4.0, 1, 1, 1], n) * rng.uniform(0.9, 1.1, 4 * n)
+    A, b = sp.csr_array((values, (rows, columns))), dense(rng.random(n), cuda)
+    with sparse.Solver(csr(A, cuda)) as solver:
+        solver.factorize()
+        assert backward_error(A, b, solver.solve(b)) < 1e-14
+        assert solver._factors._room > 100 * 5 * n
+    A = sp.diags(np.arange(n) != 7, dtype=float) @ A
+    with pytest.raises(LinAlgError, match="singular"):
+        solve(csr(A, cuda), b)
+
+
 @pytest.mark.parametrize("kind", ["general", "symmetric", "spd"])
 @pytest.mark.parametrize(
     "scales", [[1e-30] * 9, [1e30] * 9, np.geomspace(1e-6, 1e4, 9)], ids=["tiny", "huge", "mixed"]

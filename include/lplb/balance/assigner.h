@@ -26,27 +26,32 @@ class Assigner {
         queued_(arena.take<uint32_t>(c_.shape.max_edges())),
         arriving_(arena.take<uint32_t>(c_.shape.slots)) {}
 
-  // These two need no quotas yet. `by_rank(rank, expert)` gives a count.
+  // These three need no quotas yet. `by_rank(rank, expert)` gives a count.
   template <class Counts>
   LPLB_HOST_DEVICE void read_holders_picks(const Counts& by_rank, int at) const {
     const Edge edge = c_.edges[at];
     kept_[at] = by_rank(edge.rank(), c_.splits[edge.split()].expert);
   }
 
-  // For the traffic only. `place` is that of a slot among this rank's.
+  // For the traffic only, as is the next. `index` is that of `received`.
   template <class Counts>
-  LPLB_HOST_DEVICE void sum_arriving(const Counts& by_rank, int place) const {
-    const int per_rank = c_.shape.per_rank.value(),
-              expert = c_.expert_in[a_.rank * per_rank + place];
+  LPLB_HOST_DEVICE void read_arriving(const Counts& by_rank, int index) const {
+    const int sender = c_.shape.rank_of(index);
+    const int expert = c_.expert_in[(a_.rank - sender) * int(c_.shape.per_rank.value()) + index];
+    arriving_[index] = expert < 0 ? 0 : by_rank(sender, expert);
+  }
+
+  // `place` is that of a slot among this rank's.
+  LPLB_HOST_DEVICE void sum_arriving(int place) const {
+    const int step = c_.shape.per_rank.value(), end = c_.shape.slots;
     uint32_t sum = 0;
     LPLB_ROLLED
-    for (int first = 0; first < c_.shape.ranks; first += kLoadsInFlight) {
+    for (int first = place; first < end; first += kLoadsInFlight * step) {
       uint32_t counts[kLoadsInFlight];
-      for (int k = 0; k < kLoadsInFlight; ++k)
-        counts[k] = expert < 0 ? 0 : by_rank(first + k, expert);
-      for (int k = 0; k < kLoadsInFlight; ++k)
-        if (first + k < c_.shape.ranks)
-          arriving_[(first + k) * per_rank + place] = sum += counts[k];
+      for (int k = 0, at = first; k < kLoadsInFlight; ++k, at += step)
+        counts[k] = at < end ? arriving_[at] : 0;
+      for (int k = 0, at = first; k < kLoadsInFlight; ++k, at += step)
+        if (at < end) arriving_[at] = sum += counts[k];
     }
   }
 

@@ -140,12 +140,13 @@ class BlockDispatcher {
     HoldersRead().arrive();
     each_from_the_end(params_.by_rank.rows, [&](int row) { check_signature_of(row); });
     if (writes_traffic())
-      each_from_the_end(shape_.per_rank.value(),
-                        [&](int i) { assigner_.sum_arriving(counts(), i); });
+      each_from_the_end(shape_.slots, [&](int i) { assigner_.read_arriving(counts(), i); });
     const bool has_picks = ordinals_.has_picks();
     if (has_picks) ordinals_.count(assigner_, ids, params_.picks.valid_size(), sizes.splits);
     ordinals_.sum(sizes.splits);
     ClusterBarrier::arrive_with_no_news();
+    if (writes_traffic())
+      each_from_the_end(shape_.per_rank.value(), [&](int i) { assigner_.sum_arriving(i); });
     Ordinals::Batch first;
     if (has_picks) first = ordinals_.load(copies, ids, 0);
     SharesFound().sync();

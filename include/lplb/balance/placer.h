@@ -69,7 +69,8 @@ class Placer {
 
   struct alignas(16) Rank {
     uint32_t gift, room;  // keys; 0 unless it can give, or take
-    uint32_t load, empty_slot;
+    uint32_t load;        // in an attempt, less the limit
+    uint32_t empty_slot;
   };
 
   // The state before any attempt, in the place after the last one's.
@@ -125,62 +126,56 @@ class Placer {
     return low + (high - low) * attempt / attempts_;
   }
 
-  LPLB_HOST_DEVICE static Rank rank_with(uint32_t load, uint32_t limit, uint32_t top,
-                                         uint32_t empty_slot) {
-    const bool can_take = load < limit && empty_slot != kNoSlot;
-    return {load > limit ? top : 0, can_take ? (limit - load) * kMaxSlots + empty_slot : 0, load,
-            empty_slot};
-  }
-
   template <class Team>
   LPLB_HOST_DEVICE bool try_limit(const Team& team, int attempt, uint32_t limit) const {
     uint32_t* const keys = keys_of(attempt);
     Rank* const ranks = ranks_of(attempt);
     team.each(c_.shape.slots, [&](int slot) { keys[slot] = keys_of(attempts_)[slot]; });
     team.each(c_.shape.ranks, [&](int index) {
-      const Rank rank = ranks_of(attempts_)[index];
-      ranks[index] = rank_with(rank.load, limit, rank.gift, rank.empty_slot);
+      Rank rank = ranks_of(attempts_)[index];
+      rank.load -= limit;
+      ranks[index] = rank;
     });
+    team.sync();
     const int per_node = fill_.per_node.value();
+    const auto settle = [&](auto each_rank) { return settle_node(team, each_rank, keys); };
     LPLB_ROLLED
-    for (int first = 0; first < c_.shape.ranks;) {
-      team.sync();
-      uint32_t gift = 0, room = 0;
-      team.each(per_node, [&](int i) {
-        gift = greatest(gift, ranks[first + i].gift), room = greatest(room, ranks[first + i].room);
-      });
-      team.maxima(gift, room);
-      if (!gift)
-        first += per_node;
-      else if (room)
-        make_copy(team, keys, ranks, limit, gift, room);
-      else
-        return false;
-    }
+    for (int first = 0; first < c_.shape.ranks; first += per_node)
+      if (!team.with_own(ranks + first, per_node, settle)) return false;
     return true;
   }
 
-  // The empty slot's key becomes the number of the slot that it copies.
-  template <class Team>
-  LPLB_HOST_DEVICE void make_copy(const Team& team, uint32_t* keys, Rank* ranks, uint32_t limit,
-                                  uint32_t gift, uint32_t room) const {
-    const uint32_t from = gift % kMaxSlots, to = room % kMaxSlots;
-    const uint32_t units = least(gift, room) / kMaxSlots, rest = gift - units * kMaxSlots;
-    const int per_rank = c_.shape.per_rank.value(), giver = c_.shape.rank_of(from);
-    const int taker = c_.shape.rank_of(to);
-    const Rank giving = ranks[giver];
-    const uint32_t taken = ranks[taker].load + units, next_empty = next_empty_[to];
-    uint32_t top = rest;
-    team.each(per_rank, [&](int i) {
-      const uint32_t key = keys[giver * per_rank + i];
-      top = greatest(top, key == gift ? 0 : key);
-    });
-    team.maxima(top);
-    team.once([&] {
-      keys[from] = rest, keys[to] = from;
-      ranks[giver] = rank_with(giving.load - units, limit, top, giving.empty_slot);
-      ranks[taker] = rank_with(taken, limit, 0, next_empty);
-    });
+  // Makes one copy a turn. The empty slot's key becomes the number of the slot that it copies.
+  template <class Team, class EachRank>
+  LPLB_HOST_DEVICE bool settle_node(const Team& team, EachRank each_rank, uint32_t* keys) const {
+    uint32_t gift = 0, room = 0;
+    const auto bid = [&](Rank& rank) {
+      const int excess = rank.load;
+      rank.gift = excess > 0 ? rank.gift : 0;
+      rank.room =
+          excess < 0 && rank.empty_slot != kNoSlot ? rank.empty_slot - rank.load * kMaxSlots : 0;
+      gift = greatest(gift, rank.gift), room = greatest(room, rank.room);
+    };
+    each_rank(bid);
+    LPLB_ROLLED
+    while (team.maxima(gift, room), gift && room) {
+      const uint32_t given = gift, taken = room, from = gift % kMaxSlots, to = room % kMaxSlots;
+      const uint32_t units = least(gift, room) / kMaxSlots, rest = gift - units * kMaxSlots;
+      const int per_rank = c_.shape.per_rank.value();
+      const uint32_t* const givers_keys = keys + c_.shape.rank_of(from) * per_rank;
+      const uint32_t next_empty = next_empty_[to];
+      const uint32_t top = team.greatest_of(
+          per_rank, [&](int i) { return givers_keys[i] == given ? rest : givers_keys[i]; });
+      team.sync();
+      team.once([&] { keys[from] = rest, keys[to] = from; });
+      gift = room = 0;
+      each_rank([&](Rank& rank) {
+        if (rank.gift == given) rank.load -= units, rank.gift = top;
+        if (rank.room == taken) rank.load += units, rank.empty_slot = next_empty;
+        bid(rank);
+      });
+    }
+    return !gift;
   }
 
   // A rank that holds the expert already needs no copy to take its tiles.

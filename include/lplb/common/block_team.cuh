@@ -80,6 +80,23 @@ struct WarpTeam : Atomics {
     for (int i = lane_id(); i < count; i += 32) visit(i);
   }
 
+  // The greatest of at least one value, for every member. Quickest for up to 32.
+  template <class Value>
+  __device__ __forceinline__ uint32_t greatest_of(int count, Value value) const {
+    uint32_t most = value(min(lane_id(), count - 1));
+    if (__builtin_expect(count > 32, 0)) each(count, [&](int i) { most = max(most, value(i)); });
+    return __reduce_max_sync(kFullWarp, most);
+  }
+
+  // Calls `use(each)`, where `each(visit)` visits a member's share of an array. A short array is
+  // copied to registers and padded with zeros, so what `elements` then holds is unspecified.
+  template <class T, class Use>
+  __device__ __forceinline__ auto with_own(T* elements, int size, Use use) const {
+    if (size <= 32) return in_registers<1>(elements, size, use);
+    if (size <= 64) return in_registers<2>(elements, size, use);
+    return use([&](auto visit) { each(size, [&](int i) { visit(elements[i]); }); });
+  }
+
   template <class Run>
   __device__ __forceinline__ void once(Run run) const {
     if (lane_id() == 0) run();
@@ -99,6 +116,18 @@ struct WarpTeam : Atomics {
   __device__ __forceinline__ void maxima(T&... mine) const {
     __syncwarp();
     ((mine = __reduce_max_sync(kFullWarp, mine)), ...);
+  }
+
+ private:
+  template <int kEach, class T, class Use>
+  __device__ __forceinline__ static auto in_registers(const T* elements, int size, Use use) {
+    T mine[kEach];
+#pragma unroll
+    for (int k = 0, i = lane_id(); k < kEach; ++k, i += 32) mine[k] = i < size ? elements[i] : T{};
+    return use([&](auto visit) {
+#pragma unroll
+      for (T& element : mine) visit(element);
+    });
   }
 };
 

@@ -104,6 +104,8 @@ class CudssFactors:
         module, device = binding(), pattern.columns.device
         self._kind = "general" if pivots_globally else pattern.kind
         self._pivots_globally = pivots_globally
+        self._room = 100 * len(pattern.columns)  # cuDSS's own limit for factors with global pivots
+        self._ample_room = 4 * pattern.n**2
         self._hybrid = hybrid_execution and memory_limit is None
         self._values = torch.ones(len(pattern.columns), dtype=dtype, device=device)
         vectors = self._values.new_zeros(2, pattern.n)
@@ -146,7 +148,12 @@ class CudssFactors:
         self._values.copy_(values)
         with self._phase("factorize"):
             self._system().factorize(least_pivot)
-            failed, replaced = self._system().failed(), self._system().replaced_pivots()
+            while self._has_outgrown_room():
+                self._room *= 4
+                self._system().reserve_entries(self._room)
+                self._system().analyse()
+                self._system().factorize(least_pivot)
+            failed, replaced = self._system().failure(), self._system().replaced_pivots()
         if failed or (replaced and not replaces):
             raise LinAlgError(NOT_POSITIVE_DEFINITE if self._kind == "spd" else SINGULAR)
         return bool(replaced)
@@ -160,6 +167,11 @@ class CudssFactors:
             for x, b in zip(X.split(step), columns.split(step), strict=True):
                 self._system().solve(x.data_ptr(), b.data_ptr(), step)
         return X.T
+
+    def _has_outgrown_room(self) -> bool:
+        """cuDSS 0.8 then reports a failure of -1. That of a singular matrix is a row."""
+        may_grow = self._pivots_globally and self._room < self._ample_room
+        return may_grow and self._system().failure() < 0
 
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:
