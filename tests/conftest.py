@@ -6,7 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 # Streams that wait for each other must not share a queue of the GPU.
-os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 settings.register_profile(
     "seeded",

@@ -20,7 +20,7 @@ class LocalPeers:
     def balancer(self, phy2log, rank, **options):
         balancer = Balancer(phy2log, self.ranks, rank=rank, **options).cuda()
         counts = Counts(self.addresses, PEERS, self.inboxes[rank].data_ptr(), self.timeout_ms)
-        balancer._exchanged = lambda *_: counts
+        balancer._exchanged, balancer.inboxes = lambda *_: counts, self.inboxes
         return balancer
 
     def capture(self, work):

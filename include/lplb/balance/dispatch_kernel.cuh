@@ -28,6 +28,7 @@ class BlockDispatcher {
 
   __device__ __forceinline__ void run() const {
     const BlockTeam block;
+    IndexingTeam::prepare(), PlanningTeam::prepare(), RoutingTeam::prepare();
     planner_.clear(block);
     block.each(shape_.experts,
                [&](int expert) { planner_.plan.totals[expert] = earlier_[expert] = 0; });
@@ -37,14 +38,23 @@ class BlockDispatcher {
 #pragma unroll 1
     for (bool is_given = true;; is_given = false) {
       index(is_given);
-      if (PlanningTeam::holds_this_warp()) planner_.run();
-      if (!kFills || !is_given) break;
+      const bool is_last = !kFills || !is_given;
+      if (PlanningTeam::holds_this_warp()) {
+        if (is_last) read_holders_picks();
+        planner_.run();
+      }
+      if (is_last) break;
       planner_.place_and_clear();
     }
+    const Integers ids = params_.picks.ids;
+    Ordinals::Batch first;
     if (PlanningTeam::holds_this_warp())
       find_shares();
     else
-      params_.picks.ids.visit([&](auto* ids) { route(ids); });
+      ids.visit([&](auto* given) { find_ordinals(given, first); });
+    __syncthreads();
+    if (ordinals_.has_picks())
+      ids.visit([&](auto* given) { ordinals_.assign(planner_.copies, assigner_, given, first); });
     if (writes_traffic()) {
       block.each(shape_.slots, [&](int slot) { assigner_.write_sent(counts(), slot); });
       each_from_the_end<kDispatchThreads>(shape_.slots,
@@ -57,8 +67,6 @@ class BlockDispatcher {
   static constexpr int kHalf = kDispatchThreads / 2;
   using IndexingTeam = PartOfBlock<0, kHalf, 3>;
   using CountingTeam = PartOfBlock<kHalf, kHalf, 4>;
-  using HoldersRead = PartOfBlock<0, kDispatchThreads, 5>;
-  using SharesFound = PartOfBlock<0, kDispatchThreads, 6>;
 
   // The last block has the fewest picks.
   __device__ __forceinline__ bool writes_traffic() const {
@@ -124,20 +132,24 @@ class BlockDispatcher {
     check_signatures(own[0], first[0]);
   }
 
+  // On the last planning warps, since a small plan needs only the first.
+  __device__ __forceinline__ void read_holders_picks() const {
+#pragma unroll 1
+    for (int at = kPlanningThreads - 1 - threadIdx.x; at < planner_.copies.sizes->edges;
+         at += kPlanningThreads)
+      assigner_.read_holders_picks(counts(), at);
+  }
+
   __device__ __forceinline__ void find_shares() const {
-    HoldersRead().sync();
     PlanningTeam().each(planner_.copies.sizes->splits, [&](int i) { assigner_.find_share(i); });
     ClusterBarrier::wait();
     ClusterBarrier::arrive_with_no_news();
-    SharesFound().sync();
   }
 
   template <class Id>
-  __device__ __forceinline__ void route(const Id* ids) const {
+  __device__ __forceinline__ void find_ordinals(const Id* ids, Ordinals::Batch& first) const {
     const Copies& copies = planner_.copies;
     const Copies::Sizes sizes = *copies.sizes;
-    each_from_the_end(sizes.edges, [&](int at) { assigner_.read_holders_picks(counts(), at); });
-    HoldersRead().arrive();
     each_from_the_end(params_.by_rank.rows, [&](int row) { check_signature_of(row); });
     if (writes_traffic())
       each_from_the_end(shape_.slots, [&](int i) { assigner_.read_arriving(counts(), i); });
@@ -147,10 +159,7 @@ class BlockDispatcher {
     ClusterBarrier::arrive_with_no_news();
     if (writes_traffic())
       each_from_the_end(shape_.per_rank.value(), [&](int i) { assigner_.sum_arriving(i); });
-    Ordinals::Batch first;
     if (has_picks) first = ordinals_.load(copies, ids, 0);
-    SharesFound().sync();
-    if (has_picks) ordinals_.assign(copies, assigner_, ids, first);
   }
 
   const DispatchParams& params_;
@@ -170,10 +179,11 @@ __global__ __launch_bounds__(kDispatchThreads, 1) void dispatch_kernel(
 template <bool kFills>
 cudaError_t launch_dispatch(const DispatchArguments& arguments, cudaStream_t stream) {
   constexpr int kRoundsForOneBlock = 4;  // of 32 picks a warp; up to this, a cluster saves nothing
+  constexpr size_t kMostBytes = kMaxSharedBytes - 64;  // the rest is for racecheck's barriers
   LaidOut<DispatchParams> params{{arguments, kRoutingThreads / 32}};
   int& routing_warps = params.arguments.routing_warps;
   size_t bytes;
-  while ((bytes = params.lay_out<BlockDispatcher<kFills>>()) > kMaxSharedBytes && routing_warps > 1)
+  while ((bytes = params.lay_out<BlockDispatcher<kFills>>()) > kMostBytes && routing_warps > 1)
     --routing_warps;
   const int64_t picks = arguments.picks.size(), rounds = ceil_div(picks, 32 * routing_warps);
   const int blocks = rounds <= kRoundsForOneBlock ? 1 : least<int64_t>(rounds, kMaxClusterBlocks);

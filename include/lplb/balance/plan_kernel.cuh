@@ -18,6 +18,7 @@ class BatchPlanner {
   __device__ __forceinline__ void run() const {
     const BlockTeam block;
     const Shape& shape = a_.setup.shape;
+    PlanningTeam::prepare();
     planner_.clear(block);
     __syncthreads();
     wait_for_previous_kernel();

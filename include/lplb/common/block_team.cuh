@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "lplb/common/arena.h"
+#include "lplb/common/part_barrier.cuh"
 #include "lplb/common/reduce.cuh"
 
 namespace lplb {
@@ -132,9 +133,10 @@ struct WarpTeam : Atomics {
 };
 
 // Some warps of a block, while the others do something else. Parts that work at the same time need
-// different barriers, from 1 to 15.
+// different barriers.
 template <int kFirst, int kThreads, int kBarrier>
-struct PartOfBlock : Atomics {
+struct PartOfBlock : Atomics, PartBarrier<kBarrier, kThreads> {
+  using PartBarrier<kBarrier, kThreads>::sync;
   using Partial = uint32_t[2][kThreads / 32];
 
   // An array with at most one element for each member, who keeps it in registers.
@@ -177,23 +179,6 @@ struct PartOfBlock : Atomics {
     for (int i = warp_id() - kFirst / 32; i < count; i += kThreads / 32) passes(WarpTeam(), i);
   }
 
-  __device__ __forceinline__ void sync() const {
-    asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
-  }
-  // As sync() for the other members, but this one goes on at once.
-  __device__ __forceinline__ void arrive() const {
-    asm volatile("bar.arrive %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
-  }
-  __device__ __forceinline__ bool any(bool mine) const {
-    uint32_t result;
-    asm volatile(
-        "{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.u32 %0, 1, 0, p; "
-        "}"
-        : "=r"(result)
-        : "r"(uint32_t(mine)), "n"(kBarrier), "n"(kThreads)
-        : "memory");
-    return result;
-  }
   template <class... T>
   __device__ __forceinline__ void sums(T&... mine) const {
     reduce([](uint32_t value) { return __reduce_add_sync(kFullWarp, value); }, mine...);

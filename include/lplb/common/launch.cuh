@@ -50,10 +50,13 @@ cudaError_t launch(Grid grid, cudaStream_t stream, const Params& params) {
   int device, most;
   if (const cudaError_t error = cudaGetDevice(&device)) return error;
   if (!configured[device].load(std::memory_order_acquire)) {
+    cudaFuncAttributes kernel;
     cudaError_t error =
         cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+    if (!error) error = cudaFuncGetAttributes(&kernel, kKernel);
     if (!error)
-      error = cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most);
+      error = cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                   most - kernel.sharedSizeBytes);
     if (error) return error;
     configured[device].store(true, std::memory_order_release);
   }

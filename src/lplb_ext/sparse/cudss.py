@@ -169,7 +169,7 @@ class CudssFactors:
         return X.T
 
     def _has_outgrown_room(self) -> bool:
-        """cuDSS 0.8 then reports a failure of -1. That of a singular matrix is a row."""
+        """cuDSS 0.8 then reports a failure of -1. A singular matrix shows in the pivots."""
         may_grow = self._pivots_globally and self._room < self._ample_room
         return may_grow and self._system().failure() < 0
 
