@@ -52,9 +52,9 @@ class Ordinals {
         block_counts_(shared.take<uint32_t>(most_splits_)),
         warp_counts_(shared.take<uint32_t>(params.routing_warps * most_splits_)) {}
 
-  // The other warps call only sum(). Each instruction of theirs would delay the plan.
+  // The other routing warps call only sum(). Each instruction of theirs would delay the plan.
   __device__ __forceinline__ bool has_picks() const {
-    return warp_id() - kPlanningThreads / 32 < params_.routing_warps;
+    return unsigned(warp_id() - kPlanningThreads / 32) < unsigned(params_.routing_warps);
   }
 
   template <class Id>
