@@ -16,7 +16,7 @@ RANKS, EXPERTS, TOP_K, WIDTH, TOKENS = 4, 8, 2, 16, 256
 # Each rank has two experts of its own, and a spare slot with a copy of a popular one.
 PHY2LOG = torch.tensor([[0, 4, 1], [1, 5, 0], [2, 6, 0], [3, 7, 1]]).flatten()
 SLOTS_PER_RANK = len(PHY2LOG) // RANKS
-HOME_SLOT = torch.tensor([0, 3, 6, 9, 1, 4, 7, 10])  # where each expert's picks go unbalanced
+WITHOUT_COPIES = PHY2LOG.where(torch.arange(len(PHY2LOG)) % SLOTS_PER_RANK < 2, -1)
 
 
 def all_to_all(rows: Tensor, send: list[int], receive: list[int]) -> Tensor:
@@ -26,18 +26,18 @@ def all_to_all(rows: Tensor, send: list[int], receive: list[int]) -> Tensor:
 
 
 def moe_layer(
-    tokens: Tensor, slots: Tensor, gates: Tensor, my_weights: Tensor
+    tokens: Tensor, route: lplb_ext.Route, gates: Tensor, my_weights: Tensor
 ) -> tuple[Tensor, int]:
     """The layer's output for this rank's tokens, and the picks that this rank worked on."""
-    sorted_slots, order = slots.flatten().sort()
-    send = (sorted_slots // SLOTS_PER_RANK).bincount(minlength=RANKS)
-    receive = all_to_all(send, [1] * RANKS, [1] * RANKS)
-    there, back = (send.tolist(), receive.tolist()), (receive.tolist(), send.tolist())
+    order = route.slots.flatten().argsort()
+    send, receive = route.sent.view(RANKS, -1).sum(1).tolist(), route.received.sum(1).tolist()
 
-    inputs = all_to_all(tokens[order // TOP_K], *there)
-    my_slots = all_to_all(sorted_slots, *there) % SLOTS_PER_RANK
+    inputs = all_to_all(tokens[order // TOP_K], send, receive)
+    my_slots = (
+        torch.arange(SLOTS_PER_RANK).repeat(RANKS).repeat_interleave(route.received.flatten())
+    )
     outputs = torch.einsum("pi,pio->po", inputs, my_weights[my_slots]).tanh()
-    outputs = all_to_all(outputs, *back)[order.argsort()]
+    outputs = all_to_all(outputs, receive, send)[order.argsort()]
     return (outputs.view(-1, TOP_K, WIDTH) * gates[..., None]).sum(1), len(inputs)
 
 
@@ -54,9 +54,14 @@ def run_rank(rank: int, store_path: str) -> None:
     tokens = torch.randn(TOKENS, WIDTH)
     gates, topk_ids = (tokens @ router + favour).softmax(-1).topk(TOP_K)
 
-    balancer = lplb_ext.Balancer(PHY2LOG, RANKS, exchange_group=dist.group.WORLD)
-    plain, load_before = moe_layer(tokens, HOME_SLOT[topk_ids], gates, my_weights)
-    balanced, load_after = moe_layer(tokens, balancer(topk_ids), gates, my_weights)
+    def run_layer(phy2log: Tensor) -> tuple[Tensor, int]:
+        balancer = lplb_ext.Balancer(phy2log, RANKS, exchange_group=dist.group.WORLD)
+        return moe_layer(tokens, balancer.route(topk_ids), gates, my_weights)
+
+    plain, load_before = run_layer(WITHOUT_COPIES)
+    balanced, load_after = run_layer(PHY2LOG)
+    alone = torch.einsum("ti,tkio->tko", tokens, weights[topk_ids]).tanh()
+    torch.testing.assert_close(plain, (alone * gates[..., None]).sum(1))
     torch.testing.assert_close(balanced, plain)
 
     for turn in range(RANKS):
