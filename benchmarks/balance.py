@@ -37,9 +37,9 @@ SGLANG = {
 }
 
 
-def plan(case: Case, device: str = "cuda", **options: object) -> Call:
+def plan(case: Case, device: str = "cuda") -> Call:
     counts = torch.tensor(case.counts, dtype=torch.int32, device=device)
-    return partial(Balancer(case.phy2log, case.ranks, **options).to(device).plan, counts)
+    return partial(Balancer(case.phy2log, case.ranks).to(device).plan, counts)
 
 
 def batch(case: Case, tokens: int) -> tuple[Tensor, Tensor]:
@@ -71,10 +71,10 @@ def mean_and_worst(work: Callable[[Case], Call], layers: list[Case]) -> str:
     return f"{np.mean(times):,.1f} ({max(times):,.1f})"
 
 
-def timings(layers: list[Case], **options: object) -> list[str]:
+def timings(layers: list[Case]) -> list[str]:
     """Of the plan, and of routes of 128 and 4,096 tokens."""
     works = plan, partial(route, tokens=128), partial(route, tokens=4096)
-    return [mean_and_worst(partial(work, **options), layers) for work in works]
+    return [mean_and_worst(work, layers) for work in works]
 
 
 def hard_cases(data: Path | None) -> Iterator[tuple[str, list[Case]]]:

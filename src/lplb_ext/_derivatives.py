@@ -17,6 +17,7 @@ from torch.autograd.forward_ad import _set_fwd_grad_enabled
 from lplb_ext._library import Context, library
 
 Rule = Callable[..., Any]
+Arguments = tuple[Any, ...]
 
 
 def register_derivatives(

@@ -51,10 +51,19 @@ class CollectiveExchange(Exchange):
     """One all-gather."""
 
     def start(self, count: Callable[[], Tensor]) -> Counts:
-        own = count()
-        rows = own.new_empty(self.members * len(own))
-        _all_gather(rows, own, group=self.group)
-        return Counts(rows.view(self.members, -1), SIGNED)
+        return Counts(self.gather(count()), SIGNED)
+
+    def gather(self, own: Tensor) -> Tensor:
+        return gathered_rows(own, self.members, _all_gather, group=self.group)
+
+
+def gathered_rows(
+    own: Tensor, members: int, all_gather: Callable[..., object], **options: object
+) -> Tensor:
+    """(members, len(own))."""
+    rows = own.new_empty(members * len(own))
+    all_gather(rows, own, **options)
+    return rows.view(members, -1)
 
 
 class PeerExchange(Exchange):

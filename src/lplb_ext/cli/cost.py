@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from scipy.optimize import nnls
 from torch import Tensor
 
 from lplb_ext.balance.checks import MAX_COUNT
@@ -40,6 +39,7 @@ def _amounts(quotas: Tensor, tile: int) -> Tensor:
 
 def fit_cost(quotas: Tensor, microseconds: Tensor) -> tuple[Cost, float]:
     """The model with the least relative error, and that error's root mean square."""
+    from scipy.optimize import nnls  # slow to import, and only calibrate fits
 
     def fit(tile: int) -> tuple[Cost, float]:
         relative = _amounts(quotas, tile) / microseconds[:, None]

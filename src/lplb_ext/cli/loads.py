@@ -13,6 +13,7 @@ from lplb_ext.balance.checks import MAX_EXPERTS
 from lplb_ext.cli.files import Array, is_whole
 
 MAX_PICKS = 2**30  # in a batch; the balancer counts in int32
+MAX_WEIGHT = 1e100  # of one count, so that no sum overflows
 MAX_LAYERS = 1024  # where a layer costs the file almost nothing: in ids and in tables
 _BATCHES_AT_ONCE = 64  # each gets its own dense LP
 
@@ -60,6 +61,11 @@ def _are_picks(counts: Array) -> bool:
 
 
 def from_counts(counts: Array, experts: int | None) -> CountLoad:
+    check_logical_counts(counts, experts)
+    return CountLoad(list(counts.reshape((1,) * (3 - counts.ndim) + counts.shape).swapaxes(0, 1)))
+
+
+def check_logical_counts(counts: Array, experts: int | None) -> None:
     if not 1 <= counts.ndim <= 3:
         raise ValueError(
             f"logical_count has shape {counts.shape}, but needs (layers, experts) or "
@@ -69,12 +75,11 @@ def from_counts(counts: Array, experts: int | None) -> CountLoad:
     if experts not in (None, counts.shape[-1]):
         raise ValueError(f"has {counts.shape[-1]} experts, but needs {experts}")
     check_counts(counts, "logical_count")
-    return CountLoad(list(counts.reshape((1,) * (3 - counts.ndim) + counts.shape).swapaxes(0, 1)))
 
 
 def check_counts(counts: Array, key: str) -> None:
     least, most = float(counts.min()), float(counts.max())
-    if not 0 <= least <= most <= 1e100:
+    if not 0 <= least <= most <= MAX_WEIGHT:
         cause = "NaN" if np.isnan(least) else "negative" if least < 0 else "too large"
         where = np.unravel_index(counts.argmin() if least < 0 else counts.argmax(), counts.shape)
         raise ValueError(f"{key}[{', '.join(map(str, where))}] is {cause}")

@@ -14,6 +14,7 @@ from lplb_ext.cli.loads import (
     IdLoad,
     Load,
     check_counts,
+    check_logical_counts,
     checked_experts,
     from_counts,
 )
@@ -98,7 +99,7 @@ def _from_named_layers(by_layer: dict[int, list[Array]], key: str | None, readin
         return IdLoad(layers, reading.experts)
     for layer, steps in rows.items():
         with naming(f"layer {layer}"):
-            from_counts(steps[:, None], reading.experts)
+            check_logical_counts(steps[:, None], reading.experts)
     return CountLoad(layers)
 
 

@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 
 from lplb_ext.balance.checks import MAX_EXPERTS
 from lplb_ext.cli.files import naming, plain_name
-from lplb_ext.cli.loads import MAX_LAYERS, CountLoad, checked_experts
+from lplb_ext.cli.loads import MAX_LAYERS, MAX_WEIGHT, CountLoad, checked_experts
 
 SUFFIXES = ".csv", ".tsv"
 LAYER_NAMES = "layer", "layer_id", "layer_idx", "layer_index"
@@ -87,7 +87,7 @@ def _row(cells: Sequence[str], columns: dict[str, int]) -> _Row:
     layer, expert, count = (cells[columns[name]].strip() for name in ("layer", "expert", "count"))
     if _THOUSANDS.fullmatch(count):
         raise ValueError(f"the count {count} may have a thousands separator; write it without")
-    if not 0 <= (picks := _number(count)) <= 1e100:
+    if not 0 <= (picks := _number(count)) <= MAX_WEIGHT:
         raise ValueError(f"the count is {count[:40]!r}, but needs to be a plain number from 0 up")
     step = cells[columns["step"]].strip() if "step" in columns else ""
     return index("layer", layer, MAX_LAYERS), index("expert", expert, MAX_EXPERTS), picks, step

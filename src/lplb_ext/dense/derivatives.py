@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 import lplb_ext.dense.ops  # noqa: F401 (defines the ops)
-from lplb_ext._derivatives import batch_first, register_derivatives
+from lplb_ext._derivatives import Arguments, batch_first, register_derivatives
 from lplb_ext._library import Context, library, op, without_autocast
 
-_Arguments = tuple[Any, ...]
 _Pair = tuple[Tensor | None, Tensor | None]
 
 
@@ -28,16 +27,14 @@ def _times(A: Tensor, B: Tensor) -> Tensor:
     return product
 
 
-def _product_gradient(ctx: Context, given: _Arguments, _: object, of_product: Tensor) -> _Pair:
+def _product_gradient(ctx: Context, given: Arguments, _: object, of_product: Tensor) -> _Pair:
     A, B = given
     return _times(of_product, B.mT).sum_to_size(A.shape), _times(A.mT, of_product).sum_to_size(
         B.shape
     )
 
 
-def _product_tangent(
-    ctx: Context, given: _Arguments, _: object, *tangents: Tensor | None
-) -> object:
+def _product_tangent(ctx: Context, given: Arguments, _: object, *tangents: Tensor | None) -> object:
     pairs = (tangents[0], given[1]), (given[0], tangents[1])
     return sum(_times(A, B) for A, B in pairs if A is not None and B is not None)
 
@@ -45,7 +42,7 @@ def _product_tangent(
 class _System(ABC):
     """A X = B, with X and B as columns."""
 
-    def __init__(self, given: _Arguments, results: Sequence[Tensor]) -> None:
+    def __init__(self, given: Arguments, results: Sequence[Tensor]) -> None:
         self.A, self.B, *self.options = given
         X = self.columns(results[0])
         self.is_finite = X.isfinite().all(-2, keepdim=True)
@@ -94,7 +91,7 @@ class _Spd(_System):
 
 
 def _gradient(
-    kind: type[_System], ctx: Context, given: _Arguments, results: _Arguments, *of: Tensor
+    kind: type[_System], ctx: Context, given: Arguments, results: Arguments, *of: Tensor
 ) -> _Pair:
     system, of_a = kind(given, results), None
     of_b = system.solve(system.columns(of[0]), transposed=True).where(system.is_finite, 0)
@@ -106,8 +103,8 @@ def _gradient(
 def _tangent(
     kind: type[_System],
     ctx: Context,
-    given: _Arguments,
-    results: _Arguments,
+    given: Arguments,
+    results: Arguments,
     *tangents: Tensor | None,
 ) -> Tensor | _Pair:
     system, (dA, dB) = kind(given, results), tangents

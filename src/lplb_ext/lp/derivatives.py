@@ -11,10 +11,8 @@ import torch
 from torch import Tensor
 
 import lplb_ext.lp.ops  # noqa: F401 (defines the op)
-from lplb_ext._derivatives import batch_first, register_derivatives
+from lplb_ext._derivatives import Arguments, batch_first, register_derivatives
 from lplb_ext._library import Context, library
-
-_Arguments = tuple[Any, ...]
 
 
 def _times(A: Tensor, v: Tensor) -> Tensor:
@@ -29,8 +27,8 @@ def _outer(u: Tensor, v: Tensor) -> Tensor:
 class _Solution:
     """A program that is not optimal counts as zeros, so it cannot spoil what a batch shares."""
 
-    def __init__(self, given: _Arguments, results: Sequence[Tensor]) -> None:
-        self.A, self.b, self.c = given[:3]
+    def __init__(self, given: Arguments, results: Sequence[Tensor]) -> None:
+        self.A, _, self.c = given[:3]
         self.is_optimal = (results[3] == 0).unsqueeze(-1)
         self.x, self.y = map(self.masked, results[:2])
 
@@ -50,7 +48,7 @@ class _Solution:
 
 
 def _gradient(
-    ctx: Context, given: _Arguments, results: Sequence[Tensor], *of_results: Tensor | None
+    ctx: Context, given: Arguments, results: Sequence[Tensor], *of_results: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     at, (of_x, of_y, of_objective, *_) = _Solution(given, results), of_results
     weight = 0 if of_objective is None else at.masked(of_objective.unsqueeze(-1))
@@ -67,7 +65,7 @@ def _gradient(
 
 
 def _tangent(
-    ctx: Context, given: _Arguments, results: Sequence[Tensor], *tangents: Tensor | None
+    ctx: Context, given: Arguments, results: Sequence[Tensor], *tangents: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     at = _Solution(given, results)
     dA, db, dc = (

@@ -1,7 +1,6 @@
 """Balancer behind the two calls that SGLang makes in each layer."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,7 +10,7 @@ from torch.nn.functional import pad
 
 from lplb_ext.balance.balancer import Balancer, NumValid
 from lplb_ext.balance.checks import MAX_COUNT
-from lplb_ext.balance.exchange import CollectiveExchange, Counts
+from lplb_ext.balance.exchange import CollectiveExchange, Counts, gathered_rows
 from lplb_ext.balance.ops import SIGNED
 
 
@@ -44,11 +43,8 @@ class _CoordinatorExchange:
     def __init__(self, group: GroupCoordinator) -> None:
         self.group, self.rank = group, group.rank_in_group
 
-    def start(self, count: Callable[[], Tensor]) -> Counts:
-        own = count()
-        rows = own.new_empty(self.group.world_size * len(own))
-        self.group.all_gather_into_tensor(rows, own)
-        return Counts(rows.view(self.group.world_size, -1), SIGNED)
+    def gather(self, own: Tensor) -> Tensor:
+        return gathered_rows(own, self.group.world_size, self.group.all_gather_into_tensor)
 
 
 def _tile_from_environment() -> int:
@@ -100,8 +96,7 @@ class LPLBSolver:
         counts = self.balancer._count(topk_ids, num_valid, signed=True)
         if self._exchange is None:
             return ExchangedCounts(self.balancer, counts[None], 0, num_valid)
-        rows = self._exchange.start(lambda: counts).tensor
-        assert rows is not None
+        rows = self._exchange.gather(counts)
         return ExchangedCounts(self.balancer, rows, self._exchange.rank, num_valid)
 
 

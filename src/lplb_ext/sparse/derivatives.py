@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lplb_ext._derivatives import Arguments
 from lplb_ext._library import Context
 from lplb_ext.sparse.csr import Csr, offsets_of
 from lplb_ext.sparse.pattern import in_view
-
-_Arguments = tuple[Any, ...]
 
 
 def _solve(*arguments: object) -> Tensor:
@@ -38,7 +37,7 @@ def _half_of_triangle(values: Tensor, rows: Tensor, columns: Tensor, view: str) 
 
 
 def gradient(
-    ctx: Context, arguments: _Arguments, results: Sequence[Tensor], of_x: Tensor
+    ctx: Context, arguments: Arguments, results: Sequence[Tensor], of_x: Tensor
 ) -> tuple[Tensor | None, ...]:
     given, (kind, view), X = Csr(*arguments[:3]), arguments[4:], results[0]
     of_b = _solve(*_adjoint(given, kind), of_x, kind, view)
@@ -58,7 +57,7 @@ def gradient(
 
 
 def tangent(
-    ctx: Context, arguments: _Arguments, results: Sequence[Tensor], *tangents: Tensor | None
+    ctx: Context, arguments: Arguments, results: Sequence[Tensor], *tangents: Tensor | None
 ) -> Tensor:
     given, (kind, view), X = Csr(*arguments[:3]), arguments[4:], results[0]
     values, dB = tangents[2:]
