@@ -27,6 +27,7 @@ bench: install
 	$(BIN)/python -m benchmarks.peers $(DATA_OPTION)
 	$(BIN)/python -m benchmarks.cold $(DATA_OPTION)
 	$(BIN)/python -m benchmarks.placement $(DATA_OPTION)
+	$(BIN)/python -m benchmarks.parallel
 	$(BIN)/python -m benchmarks.dense
 	$(BIN)/python -m benchmarks.solve_lp $(DATA_OPTION)
 	$(BIN)/python -m benchmarks.sparse

@@ -50,15 +50,20 @@ def batch(case: Case, tokens: int) -> tuple[Tensor, Tensor]:
     return tuple(torch.tensor(v, dtype=torch.int32, device="cuda") for v in (ids, counts))
 
 
-def route(case: Case, tokens: int, *, whole: bool = False, **options: object) -> Call:
+def route(
+    case: Case, tokens: int, *, whole: bool = False, record: bool = False, **options: object
+) -> Call:
     """The launches of a call of the module on the last rank, or with `whole` those of `route`."""
     (ids, counts), rank = batch(case, tokens), case.ranks - 1
     balancer = Balancer(case.phy2log, case.ranks, **options).cuda()
     signed = torch.cat([counts, counts.new_zeros(case.ranks, 1)], 1)
-    op = torch.ops.lplb._route_picks if whole else torch.ops.lplb._dispatch_picks
+    op, rows = torch.ops.lplb._route_picks if whole else torch.ops.lplb._dispatch_picks, []
+    if record:
+        balancer.record()
+        op, rows = torch.ops.lplb._route_and_record, [balancer.recording.rows]
     return lambda: (
         balancer._count(ids, None, signed=True),
-        op(ids, signed, SIGNED, *balancer._setup(), rank, None, None),
+        op(ids, signed, SIGNED, *balancer._setup(), rank, None, None, *rows),
     )
 
 
@@ -111,6 +116,21 @@ def main() -> None:
         (["{}, {}".format(*s), *timings(cases(data, *s)), *SGLANG[s]] for s in SETUPS),
     )
     print_table(["hard case", *ours], ([name, *timings(c)] for name, c in hard_cases(data)))
+    print_table(
+        ["128 tokens; 32, 32", "with sizes", "and recording"],
+        [
+            [
+                "route",
+                *(
+                    mean_and_worst(
+                        partial(route, tokens=128, whole=True, record=record),
+                        on_our_placement(data, 32, 32),
+                    )
+                    for record in (False, True)
+                ),
+            ]
+        ],
+    )
     routes = {n: route(cases(data, 32, 32)[TIMED_LAYER], n) for n in (4096, 40960)}
     print_table(
         ["tokens; 32, 32", "route", "scratch bytes"],

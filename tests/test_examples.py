@@ -1,5 +1,6 @@
 import re
 
+import numpy as np
 import pytest
 
 from tests.processes import output_of
@@ -12,13 +13,16 @@ def test_the_demo_lowers_the_imbalance():
     assert 1 <= exact <= solved < even - 0.05
 
 
-def test_the_expert_parallel_layer_is_balanced_and_unchanged():
-    output = output_of("examples/expert_parallel.py")
-    loads = re.findall(r"(\d+) picks before, (\d+) after", output)
-    before, after = ([int(load) for load in column] for column in zip(*loads, strict=True))
-    assert sum(before) == sum(after) == 2048
-    assert max(after) == 512 < max(before)
-    assert "output equals" in output
+def test_training_learns_and_follows_the_load(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    output = output_of(*torchrun, "--nproc-per-node=4", "examples/train_moe.py")
+    pattern = r"loss (\S+) .* imbalance (\S+), then (\S+) after moving (\d+)"
+    loss, before, after, moves = np.array(re.findall(pattern, output), float).T
+    assert loss[-1] < loss[0] / 3
+    assert after.max() < 1.05 < 1.1 < before.max()
+    assert 0 < moves.max() <= 10
 
 
 def test_unequal_gpus_finish_together():

@@ -126,6 +126,8 @@ void run_on_cpu(const DispatchArguments& arguments) {
   kTeam.each(shape.per_rank.value(), [&](int place) { assigner.sum_arriving(place); });
   kTeam.each(shape.slots,
              [&](int i) { assigner.write_sent(arguments.by_rank, i), assigner.write_received(i); });
+  for (int expert = 0; arguments.recording.rows && expert < shape.experts; ++expert)
+    arguments.recording.add(expert, shape.experts, planner.plan.total(expert));
 }
 
 }  // namespace lplb::balance

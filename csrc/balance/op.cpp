@@ -168,11 +168,21 @@ CountsByRank checked_counts(const Checks& checks, const Tensor& counts, int64_t 
   return {integers(counts), 0, rows, stride};
 }
 
-// The slots, and with kTraffic also what is sent, what is received, and the placement.
-template <bool kTraffic>
+Recording checked_recording(const Checks& checks, Argument rows, Argument ids, int experts) {
+  checks.same_device(rows, ids), checks.dtype(rows, {ScalarType::Long});
+  checks.last_size(rows, experts, "one column for each expert");
+  if (!rows.tensor.is_contiguous()) checks.fail(rows.name, " needs to be contiguous");
+  const int64_t ring_rows = rows.tensor.numel() / experts - Recording::kHeaderRows;
+  checks.in_range("the number of recent batches", ring_rows, 1, kMaxCount);
+  return {write<int64_t>(rows.tensor), uint32_t(ring_rows)};
+}
+
+// The slots, and with kTraffic also what is sent, what is received, and the placement. `recording`
+// is one tensor, or nothing.
+template <bool kTraffic, class... Rows>
 auto dispatch_picks(Tensor topk_ids, std::optional<Tensor> counts, int64_t source, Tensor phy2log,
                     Sizes options, int64_t rank, std::optional<Tensor> num_valid,
-                    std::optional<int64_t> max_valid) {
+                    std::optional<int64_t> max_valid, Rows... recording) {
   constexpr Checks kChecks("Balancer.dispatch");
   const CheckedSetup checked(kChecks, phy2log, options, {"topk_ids", topk_ids});
   const Shape& shape = checked.setup.shape;
@@ -208,6 +218,8 @@ auto dispatch_picks(Tensor topk_ids, std::optional<Tensor> counts, int64_t sourc
     Tensor sent = integers_of({shape.slots}), placed = integers_of({shape.slots});
     Tensor received = integers_of({shape.ranks, shape.per_rank.value()});
     arguments.traffic = {write<int32_t>(sent), write<int32_t>(received), write<int32_t>(placed)};
+    arguments.recording = Recording{checked_recording(kChecks, {"the recording", recording},
+                                                      {"topk_ids", topk_ids}, shape.experts)...};
     launch_all();
     return std::tuple(slots, sent, received, placed);
   } else {
@@ -217,12 +229,15 @@ auto dispatch_picks(Tensor topk_ids, std::optional<Tensor> counts, int64_t sourc
   }
 }
 
+constexpr auto route_and_record = dispatch_picks<true, Tensor>;
+
 void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("_count_picks", TORCH_BOX(&count_picks));
   library.impl("_plan_quotas", TORCH_BOX(&plan_slots<false>));
   library.impl("_place_copies", TORCH_BOX(&plan_slots<true>));
   library.impl("_dispatch_picks", TORCH_BOX(&dispatch_picks<false>));
   library.impl("_route_picks", TORCH_BOX(&dispatch_picks<true>));
+  library.impl("_route_and_record", TORCH_BOX(route_and_record));
 }
 
 }  // namespace

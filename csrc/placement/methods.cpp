@@ -20,7 +20,7 @@ std::vector<int> count_copies(const Node& node, int most) {
     return std::tuple(need, -count, -expert);
   };
   std::priority_queue<decltype(claim(0))> claims;
-  for (size_t expert = 0; expert < copies.size(); ++expert) claims.push(claim(expert));
+  for (int expert = 0; expert < node.own_experts; ++expert) claims.push(claim(expert));
   for (int spare = node.slots - copies.size(); spare--;) {
     const int expert = -std::get<2>(claims.top());
     claims.pop();
@@ -70,18 +70,7 @@ class Links {
   std::vector<std::vector<int>> holders_, held_;
 };
 
-}  // namespace
-
-std::vector<int> place_greedily(const Node& node) {
-  const std::vector<int> copies = count_copies(node, node.slots);
-  std::vector<Item> items;
-  for (int expert = 0; expert < std::ssize(copies); ++expert)
-    items.insert(items.end(), copies[expert], {expert, node.weights[expert] / copies[expert]});
-  Packing packing(node.ranks, node.slots / node.ranks);
-  packing.fill(items);
-  return slots_of(packing, node.ranks);
-}
-
+// The least possible peak cannot rise, since every rank still holds all that it held.
 void replace_twins(const Node& node, std::vector<int>& phy2log) {
   const int experts = node.weights.size(), per_rank = node.slots / node.ranks;
   std::vector<int> copies(experts);
@@ -94,20 +83,34 @@ void replace_twins(const Node& node, std::vector<int>& phy2log) {
       held[phy2log[slot]] = true;
     }
     for (const int slot : twins) {
-      const int expert = std::ranges::max(std::views::iota(0, experts), {}, [&](int other) {
-        return std::pair(!held[other], node.weights[other] / copies[other]);
-      });
+      const int expert = std::ranges::max(
+          std::views::iota(0, node.own_experts), {},
+          [&](int other) { return std::pair(!held[other], node.weights[other] / copies[other]); });
       --copies[phy2log[slot]], ++copies[expert];
       phy2log[slot] = expert, held[expert] = true;
     }
   }
 }
 
+}  // namespace
+
+std::vector<int> place_greedily(const Node& node, bool keep_twins) {
+  const std::vector<int> copies = count_copies(node, node.slots);
+  std::vector<Item> items;
+  for (int expert = 0; expert < std::ssize(copies); ++expert)
+    items.insert(items.end(), copies[expert], {expert, node.weights[expert] / copies[expert]});
+  Packing packing(node.ranks, node.slots / node.ranks);
+  packing.fill(items);
+  std::vector<int> phy2log = slots_of(packing, node.ranks);
+  if (!keep_twins) replace_twins(node, phy2log);
+  return phy2log;
+}
+
 std::vector<int> place_linked(const Node& node, bool scatter) {
   const std::vector<int> copies = count_copies(node, node.ranks);
   std::vector<Item> splits, singles;
   for (int expert = 0; expert < std::ssize(copies); ++expert)
-    (copies[expert] > 1 ? splits : singles)
+    (copies[expert] > 1 || node.is_shared[expert] ? splits : singles)
         .push_back({expert, node.weights[expert] / copies[expert]});
   sort_by_weight(splits);
 

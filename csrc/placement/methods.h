@@ -1,4 +1,5 @@
-// Ways to place the experts of one node on its ranks. Each returns the expert in each slot.
+// Ways to place the experts of one node on its ranks. Each returns, for each slot, an index into
+// the node's experts.
 #pragma once
 
 #include <vector>
@@ -6,16 +7,15 @@
 namespace lplb::placement {
 
 struct Node {
-  std::vector<double> weights;  // of its experts
-  int ranks, slots;
+  int ranks, slots, own_experts;
+  std::vector<int> experts;     // its own, and then other nodes' guests, which get one slot each
+  std::vector<double> weights;  // of those, the part that is expected here
+  std::vector<bool> is_shared;  // with another node
 };
 
-// EPLB's method: copies for the hottest experts, then each copy on the lightest rank.
-std::vector<int> place_greedily(const Node& node);
-
-// Gives the slot of each second copy on a rank to an expert that the rank lacks. The least possible
-// peak cannot rise, since every rank still holds all that it held.
-void replace_twins(const Node& node, std::vector<int>& phy2log);
+// EPLB's method: copies for the hottest experts, then each copy on the lightest rank. Without
+// `keep_twins`, each second copy on a rank gives its slot to an expert that the rank lacks.
+std::vector<int> place_greedily(const Node& node, bool keep_twins);
 
 // Deals the copies so that load can flow between any two ranks by a short way. `scatter` also keeps
 // neighbouring experts apart: a router picks groups first, so a group's loads rise and fall

@@ -1,75 +1,94 @@
 // Placement's ops: groups go to nodes, and each node is placed on its own.
-// src/lplb_ext/placement/rebalance.py has the schemas, and explains bad arguments to users.
+// src/lplb_ext/placement has the schemas, and explains bad arguments to users.
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
-#include <numeric>
-
 #include "common/tensors.h"
 #include "lplb/balance/inputs.h"
-#include "placement/methods.h"
-#include "placement/packing.h"
+#include "placement/levels.h"
+#include "placement/nodes.h"
+#include "placement/repair.h"
 
 namespace lplb::placement {
 namespace {
 
 constexpr Checks kChecks("rebalance_experts");
 
-template <class Method>
-Tensor place(const Tensor& weight, int64_t slots, int64_t groups, int64_t nodes, int64_t ranks,
-             Method method) {
+// Returns the weights of each layer in a row.
+Tensor checked_weight(const Tensor& weight, int64_t slots, int64_t groups, int64_t nodes,
+                      int64_t ranks) {
   kChecks.dtype({"weight", weight}, {ScalarType::Double});
   kChecks.min_dims({"weight", weight}, 2, "(layers, experts)");
-  const int64_t layers = weight.size(0), experts = weight.size(1);
+  const int64_t experts = weight.size(1);
   kChecks.in_range("num_replicas", slots, experts, balance::kMaxSlots);
   if (std::min({experts, groups, nodes, ranks}) < 1 || experts % groups || groups % nodes ||
       ranks % nodes || slots % ranks)
     kChecks.fail("the sizes do not divide each other");
+  return torch::stable::contiguous(weight);
+}
 
-  const Tensor packed = torch::stable::contiguous(weight);
-  Tensor result = allocate(weight, {layers, slots}, ScalarType::Long);
+std::span<const double> layer_of(const Tensor& weight, int64_t layer) {
+  return {read<double>(weight) + layer * weight.size(1), size_t(weight.size(1))};
+}
+
+template <std::vector<int> (*kMethod)(const Node&, bool)>
+Tensor place(Tensor weight, int64_t slots, int64_t groups, int64_t nodes, int64_t ranks,
+             int64_t max_crossing, bool variant) {
+  weight = checked_weight(weight, slots, groups, nodes, ranks);
+  const Cluster cluster{int(slots), int(groups), int(nodes), int(ranks), int(max_crossing)};
+  Tensor result = allocate(weight, {weight.size(0), slots}, ScalarType::Long);
   int64_t* next = write<int64_t>(result);
-  const int size = experts / groups;
-  for (int64_t layer = 0; layer < layers; ++layer) {
-    const double* weights = read<double>(packed) + layer * experts;
-    std::vector<Item> items;
-    for (int group = 0; group < groups; ++group)
-      items.push_back({group, std::reduce(weights + group * size, weights + (group + 1) * size)});
-    Packing packing(nodes, groups / nodes);
-    packing.fill(items);
-
-    for (int index = 0; index < nodes; ++index) {
-      Node node{{}, int(ranks / nodes), int(slots / nodes)};
-      const std::vector<Item>& mine = packing.items(index);
-      for (const Item group : mine)
-        node.weights.insert(node.weights.end(), weights + group.id * size,
-                            weights + (group.id + 1) * size);
-      for (const int expert : method(node)) *next++ = mine[expert / size].id * size + expert % size;
-    }
-  }
+  for (int64_t layer = 0; layer < weight.size(0); ++layer)
+    for (const Node& node : deal_to_nodes(layer_of(weight, layer), cluster))
+      for (const int index : kMethod(node, variant)) *next++ = node.experts[index];
   return result;
 }
 
-Tensor greedy_placement(Tensor weight, int64_t slots, int64_t groups, int64_t nodes, int64_t ranks,
-                        bool keep_twins) {
-  return place(weight, slots, groups, nodes, ranks, [&](const Node& node) {
-    std::vector<int> phy2log = place_greedily(node);
-    if (!keep_twins) replace_twins(node, phy2log);
-    return phy2log;
-  });
+// The rows of a tensor of (layers, width), with entries from `least` up to `end`.
+std::vector<std::vector<int>> checked_rows(Argument rows, int64_t layers, int64_t width,
+                                           int64_t least, int64_t end) {
+  kChecks.dtype(rows, {ScalarType::Long}), kChecks.shape(rows, {layers, width});
+  const Tensor packed = torch::stable::contiguous(rows.tensor);
+  const std::span entries(read<int64_t>(packed), packed.numel());
+  for (const int64_t entry : entries) kChecks.in_range(rows.name, entry, least, end - 1);
+  std::vector<std::vector<int>> result;
+  for (auto row = entries.begin(); row != entries.end(); row += width)
+    result.emplace_back(row, row + width);
+  return result;
 }
 
-Tensor linked_placement(Tensor weight, int64_t slots, int64_t groups, int64_t nodes, int64_t ranks,
-                        bool scatter) {
-  return place(weight, slots, groups, nodes, ranks,
-               [&](const Node& node) { return place_linked(node, scatter); });
+Tensor repaired_placement(Tensor weight, Tensor previous, Tensor start, Tensor homes, Tensor goals,
+                          int64_t slots, int64_t nodes, int64_t ranks, int64_t max_crossing,
+                          int64_t max_moves, double move_price) {
+  weight = checked_weight(weight, slots, nodes, nodes, ranks);
+  const int64_t layers = weight.size(0), experts = weight.size(1);
+  const auto old_rows = checked_rows({"previous", previous}, layers, slots, kEmpty, experts);
+  const auto start_rows = checked_rows({"start", start}, layers, slots, kEmpty, experts);
+  const auto home_rows = checked_rows({"homes", homes}, layers, experts, 0, nodes);
+  kChecks.dtype({"goals", goals}, {ScalarType::Double}), kChecks.shape({"goals", goals}, {layers});
+  goals = torch::stable::contiguous(goals);
+  Tensor result = allocate(weight, {layers, slots}, ScalarType::Long);
+  for (int64_t layer = 0; layer < layers; ++layer) {
+    const Repair repair{layer_of(weight, layer),
+                        old_rows[layer],
+                        home_rows[layer],
+                        int(ranks),
+                        int(nodes),
+                        int(max_crossing),
+                        int(max_moves),
+                        read<double>(goals)[layer],
+                        move_price};
+    std::ranges::copy(repair.run(start_rows[layer]), write<int64_t>(result) + layer * slots);
+  }
+  return result;
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(lplb, CPU, library) {
-  library.impl("_greedy_placement", TORCH_BOX(&greedy_placement));
-  library.impl("_linked_placement", TORCH_BOX(&linked_placement));
+  library.impl("_greedy_placement", TORCH_BOX(&place<place_greedily>));
+  library.impl("_linked_placement", TORCH_BOX(&place<place_linked>));
+  library.impl("_repaired_placement", TORCH_BOX(&repaired_placement));
 }
 
 }  // namespace lplb::placement

@@ -3,22 +3,26 @@
 Importing the package registers its ops under `torch.ops.lplb`.
 """
 
-from lplb_ext import sglang, sparse
+from lplb_ext import sglang, sparse, training
 from lplb_ext.balance.balancer import Balancer, Route
+from lplb_ext.balance.load_file import save_loads
 from lplb_ext.dense.solve import solve_spd, solve_spd_ex, solve_triangular
 from lplb_ext.ipm.balancing_lp import BalancingLP, balancing_lp
 from lplb_ext.ipm.reference import solve_ipm_torch_reference
 from lplb_ext.ipm.solve import solve_ipm, warmup
 from lplb_ext.lp.solve import LPSolution, solve_lp
+from lplb_ext.parallel.layer import ExpertParallel
 from lplb_ext.placement.rebalance import rebalance_experts
 
 __all__ = [
     "Balancer",
     "BalancingLP",
+    "ExpertParallel",
     "LPSolution",
     "Route",
     "balancing_lp",
     "rebalance_experts",
+    "save_loads",
     "sglang",
     "solve_ipm",
     "solve_ipm_torch_reference",
@@ -27,5 +31,6 @@ __all__ = [
     "solve_spd_ex",
     "solve_triangular",
     "sparse",
+    "training",
     "warmup",
 ]

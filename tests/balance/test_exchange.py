@@ -45,6 +45,9 @@ def check_layer(rank, ranks, device, options, **exchange):
         twin = copy.deepcopy(balancer)
         assert twin.exchange_group is exchange["exchange_group"]
         assert torch.equal(twin(ids).cpu(), expected.slots)
+    balancer.record()
+    balancer(ids)
+    assert balancer.recording.total.tolist() == case.counts.tolist()
     with pytest.raises(TypeError, match="Save the model's state_dict"):
         pickle.dumps(balancer)
     if device == "cuda":

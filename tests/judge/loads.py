@@ -138,10 +138,19 @@ def unplaced_layers(data: Path | None, ranks, spare):
     return [with_empty_slots(draw(w, ranks * 4096 * TOP_K, i), ranks, spare) for i, w in loads]
 
 
+def _trace(data: Path, task):
+    return np.load(data / "moe" / f"esft_{task}_topk_ids.npz")["topk_ids"]
+
+
 def trace_batches(data: Path, task):
     """Batches of 2,048 tokens from an ESFT trace: four for each layer, of 64 experts."""
-    ids = np.load(data / "moe" / f"esft_{task}_topk_ids.npz")["topk_ids"]
-    return [np.bincount(b, minlength=64) for layer in ids for b in layer[:8192].reshape(4, -1)]
+    layers = _trace(data, task)
+    return [np.bincount(b, minlength=64) for layer in layers for b in layer[:8192].reshape(4, -1)]
+
+
+def trace_totals(data: Path, task):
+    """(layers, 64)."""
+    return np.array([np.bincount(layer.ravel(), minlength=64) for layer in _trace(data, task)])
 
 
 def recorded_counts(data: Path, name: str):

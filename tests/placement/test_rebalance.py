@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from scipy.sparse.csgraph import connected_components
 
 from lplb_ext import rebalance_experts
-from lplb_ext.placement.rebalance import Cluster, place_like_eplb
+from lplb_ext.placement.cluster import Cluster
+from lplb_ext.placement.fresh import place_like_eplb
 from tests.judge.flow import best_integer_peak
 from tests.judge.loads import HISTORY, SETUPS, Case, cases, recorded_counts, run_counts, run_pair
 

@@ -146,6 +146,19 @@ def test_whose_placement_runs(settings):
         assert all(map(torch.equal, rebalance(weight, 24, 6), theirs if settings else ours))
 
 
+def test_a_rebalance_stays_near_the_placement_in_use(monkeypatch):
+    weight = torch.arange(1, 33).view(2, 16) ** 2
+    in_use = lplb_ext.rebalance_experts(weight, 24, None, 1, 4)[0].flip(1)
+    metadata = object.__new__(srt("eplb.expert_location").ExpertLocationMetadata)
+    metadata.physical_to_logical_map = in_use
+    monkeypatch.setattr(
+        srt("runtime_context").get_resources(), "expert_location_metadata", metadata
+    )
+    with server.arguments():
+        assert torch.equal(rebalance(weight, 24, 6)[0], in_use)
+        assert rebalance(weight, 20, 5)[0].shape == (2, 20)
+
+
 @pytest.mark.parametrize(("algorithm", "accelerator"), [("static", "cpu"), ("lp", "meta")])
 def test_otherwise_sglangs_solver_runs(algorithm, accelerator):
     with server.arguments(algorithm), pytest.raises(ValueError, match="LPLBSolver requires"):

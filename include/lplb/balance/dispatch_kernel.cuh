@@ -57,8 +57,8 @@ class BlockDispatcher {
       ids.visit([&](auto* given) { ordinals_.assign(planner_.copies, assigner_, given, first); });
     if (writes_traffic()) {
       block.each(shape_.slots, [&](int slot) { assigner_.write_sent(counts(), slot); });
-      each_from_the_end<kDispatchThreads>(shape_.slots,
-                                          [&](int i) { assigner_.write_received(i); });
+      each_from_the_end<kDispatchThreads, kDispatchThreads>(
+          shape_.slots, [&](int i) { assigner_.write_received(i); });
     }
     ClusterBarrier::wait();  // no block may end while another still reads its counts
   }
@@ -73,11 +73,11 @@ class BlockDispatcher {
     return params_.traffic.sent && blockIdx.x == gridDim.x - 1;
   }
 
-  // On the last kThreads, for side jobs: short inputs leave the last warps without picks.
-  template <int kThreads = kRoutingThreads, class Visit>
+  // On the kThreads before kEnd, for side jobs: small inputs leave the last warps of a team idle.
+  template <int kThreads = kRoutingThreads, int kEnd = kDispatchThreads, class Visit>
   __device__ __forceinline__ static void each_from_the_end(int count, Visit visit) {
 #pragma unroll 1
-    for (int i = kDispatchThreads - 1 - threadIdx.x; i < count; i += kThreads) visit(i);
+    for (int i = kEnd - 1 - threadIdx.x; i < count; i += kThreads) visit(i);
   }
 
   // These two are for after index().
@@ -132,12 +132,9 @@ class BlockDispatcher {
     check_signatures(own[0], first[0]);
   }
 
-  // On the last planning warps, since a small plan needs only the first.
   __device__ __forceinline__ void read_holders_picks() const {
-#pragma unroll 1
-    for (int at = kPlanningThreads - 1 - threadIdx.x; at < planner_.copies.sizes->edges;
-         at += kPlanningThreads)
-      assigner_.read_holders_picks(counts(), at);
+    each_from_the_end<kPlanningThreads, kPlanningThreads>(
+        planner_.copies.sizes->edges, [&](int at) { assigner_.read_holders_picks(counts(), at); });
   }
 
   __device__ __forceinline__ void find_shares() const {
@@ -159,6 +156,10 @@ class BlockDispatcher {
     ClusterBarrier::arrive_with_no_news();
     if (writes_traffic())
       each_from_the_end(shape_.per_rank.value(), [&](int i) { assigner_.sum_arriving(i); });
+    if (writes_traffic() && params_.recording.rows)
+      each_from_the_end(shape_.experts, [&](int expert) {
+        params_.recording.add(expert, shape_.experts, planner_.plan.total(expert));
+      });
     if (has_picks) first = ordinals_.load(copies, ids, 0);
   }
 

@@ -115,6 +115,23 @@ struct Traffic {
   int32_t *sent, *received, *phy2log;
 };
 
+// The picks that batches have had, as src/lplb_ext/balance/recording.py reads them. Each expert has
+// its own place in the ring, so that no thread waits for another.
+struct Recording {
+  static constexpr int kHeaderRows = 2;  // the totals, and the ring's next row
+
+  LPLB_HOST_DEVICE void add(int expert, int experts, uint32_t picks) const {
+    int64_t *const total = rows + expert, *const next = total + experts;
+    const int64_t before = *total;
+    const uint32_t row = uint64_t(*next) < ring_rows ? *next : 0;
+    *total = before + picks, *next = row + 1;
+    total[int64_t(kHeaderRows + row) * experts] = picks;
+  }
+
+  int64_t* rows;  // null if it is not wanted
+  uint32_t ring_rows;
+};
+
 struct DispatchArguments {
   Setup setup;
   Picks picks;
@@ -123,7 +140,8 @@ struct DispatchArguments {
   int shared_experts;  // this many ids after the routed ones give the numbers after the slots
   void* slots;         // of the ids' type
   Traffic traffic;
-  Peers peers;  // who send the rows of `by_rank`
+  Recording recording;  // only beside the traffic
+  Peers peers;          // who send the rows of `by_rank`
 };
 
 }  // namespace lplb::balance

@@ -18,6 +18,7 @@ from lplb_ext.balance.exchange import (
     checked_rank,
 )
 from lplb_ext.balance.ops import ALL_RANKS, OWN
+from lplb_ext.balance.recording import Recording
 
 NumValid = Tensor | int | None
 _TARGET_UNIT = 2**16  # the kernels take an imbalance in these parts
@@ -59,7 +60,7 @@ class Balancer(nn.Module):
             experts. If not, they give -1.
     """
 
-    phy2log: Tensor  # the only state: each call reads it anew
+    phy2log: Tensor  # all that decides a route: each call reads it anew
     # Also the values for a module that was pickled without them.
     tile = 1
     fill_empty = False
@@ -116,12 +117,16 @@ class Balancer(nn.Module):
 
     def forward(self, topk_ids: Tensor, num_valid: NumValid = None) -> Tensor:
         """Counts, exchanges, plans and dispatches. Every rank must call, also with no tokens."""
+        if self.recording is not None:
+            return self.route(topk_ids, num_valid).slots
         return self._dispatch(topk_ids, self._exchanged(topk_ids, num_valid), self.rank, num_valid)
 
     def route(self, topk_ids: Tensor, num_valid: NumValid = None) -> Route:
         """As a call of the module, and the same launches also give the all-to-all's sizes."""
         counts = self._exchanged(topk_ids, num_valid)
         arguments = self._arguments(topk_ids, counts, self.rank, num_valid)
+        if (recording := self.recording) is not None and not _is_recomputing():
+            return Route(*torch.ops.lplb._route_and_record.default(*arguments, recording.rows))
         return Route(*torch.ops.lplb._route_picks.default(*arguments))
 
     def lookup(self, topk_ids: Tensor, num_valid: NumValid = None) -> Tensor:
@@ -171,9 +176,23 @@ class Balancer(nn.Module):
 
         Captured graphs use it from their next replay. A refused placement changes nothing.
         """
-        placement, _ = checked_placement(phy2log, self.num_ranks, self.num_experts, self.num_slots)
-        self._check_can_fill(placement)
-        self._install(placement)
+        self._install(self._checked(phy2log))
+
+    def record(self, batches: int = 64) -> None:
+        """From now on, each `route` and each call of the module adds its counts to `recording`.
+
+        That keeps a total and the last `batches` batches. A graph must be captured after this.
+        """
+        if self.recording is None:
+            rows = Recording.allocate(batches, self.num_experts, self.phy2log.device).rows
+            self.register_buffer("_recorded", rows, persistent=False)
+        elif self.recording.batches != batches:  # a captured graph may write to the old memory
+            raise ValueError(f"batches is {batches}, but {self.recording.batches} are being kept")
+
+    @property
+    def recording(self) -> Recording | None:
+        rows = self._buffers.get("_recorded")
+        return None if rows is None else Recording(rows)
 
     def extra_repr(self) -> str:
         names = "num_ranks", "num_slots", "num_experts", "rank", "tile", "fill_empty"
@@ -216,6 +235,11 @@ class Balancer(nn.Module):
         slots: Tensor = torch.ops.lplb._dispatch_picks.default(*arguments)
         return slots
 
+    def _checked(self, phy2log: Tensor | Sequence[int]) -> Tensor:
+        placement, _ = checked_placement(phy2log, self.num_ranks, self.num_experts, self.num_slots)
+        self._check_can_fill(placement)
+        return placement
+
     def _check_can_fill(self, placement: Tensor) -> None:
         if self.fill_empty and not (placement == EMPTY_SLOT).any():
             raise ValueError(f"fill_empty is True, but needs a slot of {EMPTY_SLOT} in phy2log")
@@ -233,6 +257,8 @@ class Balancer(nn.Module):
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         if self.phy2log is not before and placement is not None:
             self._install(placement)
+            if before.is_meta and self.recording is not None:
+                self.recording.clear()
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # noqa: ANN401
@@ -241,6 +267,11 @@ class Balancer(nn.Module):
             state_dict[prefix + "phy2log"] = stored.long()  # assign=True would keep its dtype
         with torch.inference_mode(self.phy2log.is_inference()):
             super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _is_recomputing() -> bool:
+    """Activation checkpointing routes a batch again during the backward pass."""
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
 
 
 def _checked_node(ranks_per_node: int | None, num_ranks: int) -> int | None:

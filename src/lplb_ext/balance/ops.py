@@ -17,6 +17,7 @@ OWN, ALL_RANKS, SIGNED, PEERS = range(4)
 _SETUP = "Tensor phy2log, int[] options"
 _VALID = "Tensor? num_valid, SymInt? max_valid"
 _DISPATCH = f"Tensor topk_ids, Tensor? counts, int source, {_SETUP}, SymInt rank, {_VALID}"
+_ROUTE = "(Tensor, Tensor, Tensor, Tensor)"
 
 
 @op_without_gradient(
@@ -58,7 +59,8 @@ def _dispatch_picks(
     return topk_ids.new_empty(topk_ids.shape)
 
 
-@op_without_gradient(f"_route_picks({_DISPATCH}) -> (Tensor, Tensor, Tensor, Tensor)")
+@op_without_gradient(f"_route_and_record({_DISPATCH}, Tensor(a!) recording) -> {_ROUTE}")
+@op_without_gradient(f"_route_picks({_DISPATCH}) -> {_ROUTE}")
 def _route_picks(
     topk_ids: Tensor,
     counts: Tensor | None,
@@ -68,6 +70,7 @@ def _route_picks(
     rank: int,
     num_valid: Tensor | None,
     max_valid: int | None,
+    recording: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     slots = _dispatch_picks(topk_ids, counts, source, phy2log, options, rank, num_valid, max_valid)
     shapes = phy2log.shape, (options[0], len(phy2log) // options[0]), phy2log.shape

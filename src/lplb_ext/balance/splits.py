@@ -40,12 +40,20 @@ def imbalance(quotas: Tensor, ranks: int) -> Tensor:
     return torch.div(by_rank.amax(-1) * ranks, by_rank.sum(-1))
 
 
-def exact_imbalance(phy2log: Tensor, ranks: int, counts: Tensor) -> Tensor:
-    """With a placement for each layer: (layers, slots) and (layers, experts) to (layers,)."""
+def quotas_by_layer(phy2log: Tensor, ranks: int, counts: Tensor) -> Tensor:
+    """Exact, with a placement for each layer: (layers, slots) and (layers, experts)."""
     quotas = torch.empty_like(phy2log)
+    balancer = None
     for layer, placement in enumerate(phy2log):
-        quotas[layer] = exact_quotas(placement, ranks, counts[layer])
-    return imbalance(quotas, ranks)
+        balancer = balancer or Balancer(placement, ranks)  # making one takes longer than a plan
+        balancer.phy2log = placement
+        quotas[layer] = balancer.plan(counts[layer])
+    return quotas
+
+
+def exact_imbalance(phy2log: Tensor, ranks: int, counts: Tensor) -> Tensor:
+    """Of `quotas_by_layer`: (layers,)."""
+    return imbalance(quotas_by_layer(phy2log, ranks, counts), ranks)
 
 
 def _in_proportion(phy2log: Tensor, counts: Tensor, shares: Tensor) -> Tensor:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from lplb_ext._checks import check_int
+from lplb_ext._output import check_output, replacing
 from lplb_ext.cli.cost import fit_cost
 from lplb_ext.cli.experts import DTYPES, ExpertTimer
-from lplb_ext.cli.output import check_output, replacing
 
 _CASES = 240
 

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from lplb_ext.placement.rebalance import Cluster, checked_cluster
+from lplb_ext.placement.cluster import Cluster, checked_cluster
 
 
 def cluster_of(arguments: Namespace, experts: int, spare: int) -> tuple[Cluster, list[str]]:
@@ -15,7 +15,9 @@ def cluster_of(arguments: Namespace, experts: int, spare: int) -> tuple[Cluster,
             f"{experts} experts and {spare} spare slots cannot be shared equally among {ranks} "
             f"ranks; --redundant {spare + short} would fit"
         )
-    cluster = checked_cluster(experts, experts + spare, arguments.groups, nodes, ranks, None)
+    cluster = checked_cluster(
+        experts, experts + spare, arguments.groups, nodes, ranks, None, arguments.max_crossing
+    )
     if cluster.nodes == nodes:
         return cluster, []
     return cluster, ["Copies may cross nodes, since --groups is not a multiple of --nodes."]

@@ -58,7 +58,10 @@ def _parser() -> argparse.ArgumentParser:
     placer = command("place", "Write a placement for SGLang's --init-expert-location.")
     placer.set_defaults(run=place.run)
     _add_load_and_cluster(placer, int)
-    placer.add_argument("--output", type=Path, required=True, metavar="OUT.json")
+    add = placer.add_argument
+    add("--previous", type=Path, metavar="FILE", help="the placement in use, to stay near")
+    add("--max-moves", type=int, metavar="N", help="the most slots of a layer that may change")
+    add("--output", type=Path, required=True, metavar="OUT.json")
 
     calibrator = command("calibrate", "Time experts on this GPU, and write replay's --cost file.")
     calibrator.set_defaults(run=calibrate.run)
@@ -104,6 +107,13 @@ def _add_load_and_cluster(
     add("--groups", type=int, metavar="G", help="the router's expert groups, to keep inside nodes")
     add(
         "--nodes", type=int, default=1, metavar="N", help="nodes that the ranks are on (default: 1)"
+    )
+    add(
+        "--max-crossing",
+        type=int,
+        default=0,
+        metavar="N",
+        help="spare copies of a layer that may be outside their group's node (default: 0)",
     )
     add(
         "--experts",

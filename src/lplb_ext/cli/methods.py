@@ -11,7 +11,7 @@ from lplb_ext.balance.balancer import Balancer
 from lplb_ext.balance.checks import EMPTY_SLOT
 from lplb_ext.balance.splits import barrier_quotas, even_quotas, exact_quotas, imbalance
 from lplb_ext.cli.cost import Cost
-from lplb_ext.placement.rebalance import Cluster
+from lplb_ext.placement.cluster import Cluster, crossing_slots
 
 
 class Figures(NamedTuple):
@@ -21,6 +21,7 @@ class Figures(NamedTuple):
     worst: float
     microseconds: float
     copies_moved: float
+    leaving: float  # the share of picks that go to a copy outside their group's node
 
 
 def labels(is_users_placement: bool, tile: int) -> dict[str, str]:
@@ -49,7 +50,13 @@ class Layer(NamedTuple):
         for counts in batches:
             weights = seen, len(counts)
             for method, quotas, copies in self._plans(counts):
-                new = self._figures(quotas, copies)
+                phy2log = self.ours if method.startswith("placed") else self.base
+                crossing = (
+                    None
+                    if method == "filled"
+                    else crossing_slots(phy2log[None], counts.shape[1], self.cluster)
+                )
+                new = self._figures(quotas, copies, crossing)
                 found[method] = combined([found.get(method, new), new], weights)
             seen += len(counts)
         return found
@@ -68,14 +75,15 @@ class Layer(NamedTuple):
             copies = (filler.place(counts) != home).sum().item() / len(counts)
             yield "filled", filler.plan(counts).long(), copies
 
-    def _figures(self, quotas: Tensor | None, copies: float) -> Figures:
+    def _figures(self, quotas: Tensor | None, copies: float, crossing: Tensor | None) -> Figures:
         if quotas is None:
-            return Figures(*[math.nan] * 4)
+            return Figures(*[math.nan] * len(Figures._fields))
         left, time = imbalance(quotas, self.cluster.ranks), math.nan
         if self.cost:
             by_rank = self.cost.microseconds(quotas.unflatten(1, (self.cluster.ranks, -1)))
             time = by_rank.amax(1).mean().item()
-        return Figures(left.mean().item(), left.max().item(), time, copies)
+        leaving = 0 if crossing is None else ((quotas * crossing).sum() / quotas.sum()).item()
+        return Figures(left.mean().item(), left.max().item(), time, copies, leaving)
 
 
 def combined(parts: list[Figures], weights: Iterable[int] | None = None) -> Figures:

@@ -5,8 +5,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lplb_ext._output import replacing
 from lplb_ext.cli.methods import Figures
-from lplb_ext.cli.output import replacing
 from lplb_ext.cli.report import Report
 
 if TYPE_CHECKING:

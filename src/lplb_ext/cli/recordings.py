@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lplb_ext.balance import load_file
 from lplb_ext.cli import files, layouts, tables
 from lplb_ext.cli.files import Array, Lines, array_under, find, naming, numbers, require
 from lplb_ext.cli.layouts import Reading
@@ -34,8 +35,22 @@ def read_load(path: Path, reading: Reading) -> Load:
             return tables.read_records(records, reading.experts)
         if find(content, ["records"]) and not find(content, layouts.KEYS):
             return _from_passes(content, reading.experts)
+        if version := find(content, [load_file.VERSION_KEY]):
+            return _from_balancers(content, numbers(version[1], version[0]), reading.experts)
         key, array = array_under(content, layouts.KEYS)
         return _from_arrays([array], key, reading)
+
+
+def _from_balancers(content: object, version: Array, experts: int | None) -> Load:
+    """What `save_loads` wrote."""
+    if version.tolist() != load_file.VERSION:
+        raise ValueError(f"has format {version}, but this lplb-ext reads {load_file.VERSION}")
+    load = from_counts(array_under(content, [load_file.RECENT_KEY])[1], experts)
+    totals = from_counts(array_under(content, [load_file.TOTAL_KEY])[1], experts).totals
+    if totals.shape != load.totals.shape:
+        raise ValueError(f"{load_file.TOTAL_KEY} does not fit {load_file.RECENT_KEY}")
+    load.totals = totals
+    return load
 
 
 def _from_arrays(parts: list[Array], key: str | None, reading: Reading) -> Load:

@@ -2,27 +2,25 @@
 
 from argparse import Namespace
 from itertools import groupby
-from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from lplb_ext._checks import check_int
-from lplb_ext.balance.checks import MAX_COUNT, checked_placement
-from lplb_ext.cli import files
+from lplb_ext._output import check_output
+from lplb_ext.balance.checks import MAX_COUNT
 from lplb_ext.cli.cluster import cluster_of
 from lplb_ext.cli.cost import Cost, read_cost
 from lplb_ext.cli.layouts import Reading
 from lplb_ext.cli.loads import MAX_PICKS, CountLoad, IdLoad, Load
 from lplb_ext.cli.methods import Layer, labels
-from lplb_ext.cli.output import check_output
-from lplb_ext.cli.place import PLACEMENT_KEY
+from lplb_ext.cli.placements import by_layer, read_placement
 from lplb_ext.cli.plot import check_can_plot, plot
 from lplb_ext.cli.recordings import read_load
 from lplb_ext.cli.report import Report, Run
-from lplb_ext.placement.rebalance import Cluster, place, place_like_eplb
+from lplb_ext.placement.cluster import Cluster
+from lplb_ext.placement.fresh import place, place_like_eplb
 
 _MOST_IN_A_SWEEP = 16
 
@@ -55,7 +53,7 @@ def _replay(arguments: Namespace) -> Report:
     history = _read_history(arguments, totals, notes) if arguments.history else totals
     theirs = None
     if arguments.placement:
-        theirs = _read_placement(arguments.placement, totals, runs[0].cluster)
+        theirs = read_placement(arguments.placement, totals, runs[0].cluster)
     theirs_is_from_load = theirs is not None
     for layer in tqdm(totals.any(1).nonzero()[:, 0].tolist(), unit="layer", delay=2, leave=False):
         row = slice(layer, layer + 1)
@@ -138,36 +136,4 @@ def _read_history(arguments: Namespace, totals: Tensor, notes: list[str]) -> Ten
     history = load.totals
     if not history.any():
         raise ValueError(f"{path}: holds no load, so nothing can be placed from it")
-    return _by_layer(path, history, totals)
-
-
-def _read_placement(path: Path, totals: Tensor, cluster: Cluster) -> Tensor:
-    with files.naming(path):
-        content = files.parse(path)
-        content = list(content.values()) if isinstance(content, files.Lines) else content
-        rows = np.atleast_2d(files.array_under(content, [PLACEMENT_KEY, "phy2log"])[1])
-    if rows.ndim != 2 or not files.is_whole(rows) or rows.shape[1] != cluster.slots:
-        raise ValueError(
-            f"{path}: holds {rows.dtype} of shape {rows.shape}, but needs integers of shape "
-            f"(layers, {cluster.slots}), for {totals.shape[1]} experts and --redundant"
-        )
-    phy2log = _by_layer(path, torch.from_numpy(rows.astype(np.int64)), totals)
-    for layer in totals.any(1).nonzero()[:, 0].tolist():
-        try:
-            checked_placement(phy2log[layer], cluster.ranks, totals.shape[1])
-        except ValueError as error:
-            raise ValueError(f"{path}: in layer {layer}, {error}") from error
-    return phy2log
-
-
-def _by_layer(path: Path, rows: Tensor, totals: Tensor) -> Tensor:
-    """A row for each layer of `totals`. `rows` may leave out the layers that have no load."""
-    if len(rows) == len(totals):
-        return rows
-    loaded = totals.any(1)
-    if len(rows) != loaded.sum():
-        raise ValueError(
-            f"{path}: has {len(rows)} layers, but the load has {len(totals)}, "
-            f"of which {int(loaded.sum())} are not empty"
-        )
-    return rows.new_zeros(len(totals), rows.shape[1]).index_put_((loaded,), rows)
+    return by_layer(path, history, totals)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lplb_ext.cli.methods import Figures, combined
-from lplb_ext.placement.rebalance import Cluster
+from lplb_ext.placement.cluster import Cluster
 
 
 @dataclass
@@ -36,10 +36,11 @@ class Report:
 
     def title(self) -> str:
         run = self.runs[0]
-        slots, _, nodes, ranks = run.cluster
+        slots, _, nodes, ranks, crossing = run.cluster
         spare = f"{run.spare} spare slots, " if len(self.runs) == 1 else ""
         title = f"{self.name}: {slots - run.spare} experts, {spare}{ranks} ranks"
-        return title + (f", groups kept inside {nodes} nodes" if nodes > 1 else "")
+        title += f", groups kept inside {nodes} nodes" * (nodes > 1)
+        return title + f" but for {crossing} copies" * (nodes > 1 and crossing > 0)
 
     def is_empty(self) -> bool:
         return not any(run.layers for run in self.runs)
@@ -58,9 +59,10 @@ class Report:
         width = max(34, *(len(self.labels[method]) + 1 for method in results))
         lines = [f"{'imbalance (peak / mean)':<{width}}{'mean':>7}{'worst':>8}"]
         lines[0] += "  us a layer, modelled" * self.has_time
-        for method, (mean, worst, time, copies) in results.items():
+        for method, (mean, worst, time, copies, leaving) in results.items():
             cells = f"{mean:7.3f}{worst:8.3f}" + f"{time:12,.0f}" * self.has_time
             cells += f"  moves {copies:.1f} copies" * (method == "filled")
+            cells += f"  {leaving:.1%} of picks leave their node" * (leaving > 0)
             cells = "  past its limits" if math.isnan(mean) else cells
             lines.append(f"{self.labels[method]:<{width}}{cells}")
         exact, placed = (results[m].mean / results["even"].mean for m in ("exact", "placed_exact"))
@@ -91,7 +93,8 @@ class Report:
     def _cell(self, figures: Figures | None) -> str:
         if figures is None or math.isnan(figures.mean):
             return "-"
-        return f"{figures.mean:.3f}" + f" {figures.microseconds:6,.0f}" * self.has_time
+        cell = f"{figures.mean:.3f}" + f" {figures.microseconds:6,.0f}" * self.has_time
+        return cell + f" ({figures.leaving:.1%} leave)" * (figures.leaving > 0)
 
     def _run_as_json(self, run: Run) -> dict[str, Any]:
         imbalances, times = {}, {}
@@ -102,6 +105,7 @@ class Report:
                 "mean": _number(figures.mean),
                 "worst": _number(figures.worst),
                 "by_layer": [_number(layer.mean) for layer in layers],
+                "picks_leaving_node": _number(figures.leaving),
                 **({"copies_moved": _number(figures.copies_moved)} if method == "filled" else {}),
             }
             times[method] = {

@@ -49,7 +49,7 @@ def register() -> None:
     parts = {name: hooks for name, hooks in _parts().items() if _is_on(name)}
     hooks = [hook for part in parts.values() for hook in part]
     try:
-        for name in "get_exec", "get_device", "get_model":
+        for name in "get_exec", "get_device", "get_model", "get_resources":
             pkgutil.resolve_name(f"{_SETTINGS}:{name}")
         for hook in hooks:
             _check(hook)
@@ -64,13 +64,14 @@ def register() -> None:
 def _parts() -> dict[str, list[_Hook]]:
     dispatch = "sglang.kernels.ops.lplb.cuda_solver.dispatch_probability"
     rebalance = "sglang.srt.eplb.eplb_algorithms.deepseek.rebalance_experts"
+    eplb = ["weight", "num_replicas", "num_groups", "num_nodes", "num_gpus", "enable_hierarchical"]
     return {
         "balancer": [
             _Hook(f"{_SOLVER}.__init__", _construct, _parameters(LPLBSolver.__init__)),
             _Hook(f"{_SOLVER}.solve", _solve, ["self", "topk_ids"]),
             _Hook(dispatch, _dispatch, _parameters(dispatch_probability)),
         ],
-        "placement": [_Hook(rebalance, _rebalance, _parameters(rebalance_experts))],
+        "placement": [_Hook(rebalance, _rebalance, eplb)],
     }
 
 
@@ -156,10 +157,17 @@ def _dispatch(
     return original(topk_ids, log2phy_prob, *args, **kwargs)
 
 
-def _rebalance(original: _Original, *args: Any, **kwargs: Any) -> object:
+def _rebalance(
+    original: _Original, weight: Tensor, num_replicas: int, *args: Any, **kwargs: Any
+) -> object:
     device = _setting("device", "device")
-    ours = _wants_us(unpublished=False) and _is_supported(device) and _all_processes_have_us()
-    return (rebalance_experts if ours else original)(*args, **kwargs)
+    if not (_wants_us(unpublished=False) and _is_supported(device) and _all_processes_have_us()):
+        return original(weight, num_replicas, *args, **kwargs)
+    in_use = _setting("resources", "expert_location_metadata")  # None while the server starts
+    previous = in_use and in_use.physical_to_logical_map
+    if previous is not None and previous.shape != (len(weight), num_replicas):
+        previous = None
+    return rebalance_experts(weight, num_replicas, *args, **kwargs, previous=previous)
 
 
 @functools.cache

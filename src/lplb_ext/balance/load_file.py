@@ -1,0 +1,51 @@
+"""Saves what a model's balancers have recorded, for the `lplb` command."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+
+from lplb_ext._output import check_output, replacing
+from lplb_ext.balance.balancer import Balancer
+from lplb_ext.balance.recording import Recording
+
+VERSION = 1
+VERSION_KEY, RECENT_KEY, TOTAL_KEY = "lplb_loads_format", "logical_count", "total_count"
+
+
+def save_loads(model: nn.Module | Iterable[Balancer], path: str | os.PathLike[str]) -> None:
+    """Writes an .npz file with a layer for each balancer, in the order of `model.modules()`.
+
+    All members of a group have recorded the same, so one of them is enough.
+    """
+    path = Path(path)
+    if path.suffix != ".npz":
+        raise ValueError(f"{path}: needs to end in .npz")
+    check_output(path, [])
+    modules = model.modules() if isinstance(model, nn.Module) else model
+    recordings = [recording_of(one) for one in modules if isinstance(one, Balancer)]
+    if not recordings:
+        raise ValueError("the model has no Balancer, but needs one")
+    if len(sizes := {len(one.total) for one in recordings}) > 1:
+        raise ValueError(f"the balancers have {sorted(sizes)} experts, but a file holds one number")
+    # Zeros are no batch. They fill up the shorter layers, and stand for none at all.
+    recent = [one.recent().cpu() for one in recordings]
+    steps = pad_sequence([*recent, recent[0].new_zeros(1, *sizes)], padding_side="left")[:, :-1]
+    totals = np.stack([one.total.cpu().numpy() for one in recordings])
+    arrays: dict[str, Any] = {
+        VERSION_KEY: np.array(VERSION),
+        RECENT_KEY: steps.numpy(),
+        TOTAL_KEY: totals,
+    }
+    with replacing(path) as draft:
+        np.savez_compressed(draft, **arrays)
+
+
+def recording_of(balancer: Balancer) -> Recording:
+    if balancer.recording is None:
+        raise ValueError("a Balancer has recorded nothing: call its record() before the batches")
+    return balancer.recording

@@ -1,0 +1,1 @@
+"""An expert-parallel layer, and how its rows and weights travel."""

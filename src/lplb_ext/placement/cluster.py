@@ -1,0 +1,85 @@
+"""The sizes that a placement is made for, and where its groups are."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lplb_ext._checks import check_int
+from lplb_ext.balance.checks import EMPTY_SLOT, MAX_EXPERTS, MAX_RANKS, MAX_SLOTS
+from lplb_ext.balance.splits import quotas_by_layer
+
+
+class Cluster(NamedTuple):
+    """Checked sizes. Where all copies may cross nodes, there is one group and one node."""
+
+    slots: int
+    groups: int
+    nodes: int
+    ranks: int
+    max_crossing: int = 0
+
+
+def checked_cluster(
+    experts: int,
+    slots: int,
+    groups: int | None,
+    nodes: int,
+    ranks: int,
+    by_node: bool | None,
+    max_crossing: int = 0,
+) -> Cluster:
+    check_int("the number of experts", experts, 1, MAX_EXPERTS)
+    check_int("the number of ranks", ranks, 1, MAX_RANKS)
+    check_int("the number of slots", slots, experts, MAX_SLOTS)
+    check_int("the number of nodes", nodes, 1, MAX_RANKS)
+    check_int("the number of copies that may cross", max_crossing, 0, MAX_SLOTS)
+    if groups is not None:
+        check_int("the number of groups", groups, 1, MAX_EXPERTS)
+    _check_multiple(slots, "slots", ranks, "ranks")
+    if by_node is None:
+        by_node = groups is not None and groups % nodes == 0
+    if not by_node:
+        if max_crossing:
+            raise ValueError(
+                f"{max_crossing} copies may cross nodes, but that needs groups that are kept "
+                "inside nodes: a number of groups that is a multiple of the number of nodes"
+            )
+        return Cluster(int(slots), 1, 1, int(ranks))
+    if groups is None:
+        raise ValueError("num_groups is None, but enable_hierarchical needs a number of groups")
+    _check_multiple(experts, "experts", groups, "groups")
+    _check_multiple(groups, "groups", nodes, "nodes")
+    _check_multiple(ranks, "ranks", nodes, "nodes")
+    return Cluster(int(slots), int(groups), int(nodes), int(ranks), int(max_crossing))
+
+
+def _check_multiple(count: int, things: str, divisor: int, owners: str) -> None:
+    if count % divisor:
+        raise ValueError(f"{count} {things} cannot be shared equally among {divisor} {owners}")
+
+
+def copies_in(phy2log: Tensor, experts: int, parts: int = 1) -> Tensor:
+    """(layers, parts, experts): the copies in each of `parts` equal runs of slots."""
+    shifted = phy2log.unflatten(1, (parts, -1)) - EMPTY_SLOT
+    copies = phy2log.new_zeros(len(phy2log), parts, 1 + experts)
+    return copies.scatter_add_(2, shifted, torch.ones_like(shifted))[..., 1:]
+
+
+def home_nodes(phy2log: Tensor, experts: int, cluster: Cluster) -> Tensor:
+    """(layers, experts): the node that holds the most experts of each one's group."""
+    held = copies_in(phy2log, experts, cluster.nodes).bool().unflatten(2, (cluster.groups, -1))
+    return torch.repeat_interleave(held.sum(3).argmax(1), experts // cluster.groups, dim=1)
+
+
+def crossing_slots(phy2log: Tensor, experts: int, cluster: Cluster) -> Tensor:
+    """(layers, slots): whether each slot is outside the node of its expert's group."""
+    nodes = torch.arange(cluster.slots, device="cpu") * cluster.nodes // cluster.slots
+    homes = home_nodes(phy2log, experts, cluster).gather(1, phy2log.clamp(min=0))
+    return (homes != nodes) & (phy2log != EMPTY_SLOT)
+
+
+def share_leaving(phy2log: Tensor, counts: Tensor, cluster: Cluster) -> float:
+    """Of the picks in `counts`, (layers, experts), with the exact plan."""
+    quotas = quotas_by_layer(phy2log, cluster.ranks, counts)
+    return float(quotas[crossing_slots(phy2log, counts.shape[1], cluster)].sum() / quotas.sum())

@@ -1,0 +1,141 @@
+"""Two MoE layers in a row: on many ranks, and as their plain twin in one process."""
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from lplb_ext import Balancer, ExpertParallel
+from tests.processes import world
+
+EXPERTS, TOP_K, WIDTH, INNER = 6, 2, 5, 7  # odd sizes put copies into kernels' scalar tails
+
+
+def feed_forward(x, ends, up, down, scale):
+    """It skips an idle slot, and so leaves that out of autograd's graph."""
+    parts = enumerate(x.tensor_split(ends[:-1].tolist()))
+    return torch.cat([(r @ up[s]).tanh() @ down[s] * scale[s] for s, r in parts if len(r)])
+
+
+def weights_of(seed, dtype=torch.float64):
+    random = torch.Generator().manual_seed(seed)
+    shapes = {"up": (WIDTH, INNER), "down": (INNER, WIDTH), "scale": ()}
+    return {n: torch.randn(EXPERTS, *s, generator=random).to(dtype) for n, s in shapes.items()}
+
+
+class PlainExperts(nn.Module):
+    """Every expert on every token, and no routing."""
+
+    def __init__(self, weights):
+        super().__init__()
+        self.weights = nn.ParameterDict(weights)
+
+    def forward(self, x, ids, gates):
+        w = self.weights
+        outputs = (x @ w["up"]).tanh() @ w["down"] * w["scale"][:, None, None]
+        picked = (ids == torch.arange(EXPERTS)[:, None, None]) * gates
+        return (outputs * picked.sum(2, keepdim=True)).sum(0)
+
+
+class Model(nn.Module):
+    """The picks that `skip` marks become padding."""
+
+    def __init__(self, make_experts, reentrant=None, dtype=torch.float64):
+        super().__init__()
+        self.reentrant = reentrant
+        self.routers = nn.ParameterList(weights_of(9 + i, dtype)["up"][:, :, 0] for i in range(2))
+        self.layers = nn.ModuleList(make_experts(weights_of(i, dtype)) for i in range(2))
+
+    def block(self, index, x, skip):
+        favour = x.new_tensor([3, 1, 0, 0, -1, -99])  # the last expert gets nothing
+        gates, ids = (x @ self.routers[index].T + favour).softmax(1).topk(TOP_K)
+        return x + self.layers[index](x, ids.masked_fill(skip, -1), gates)
+
+    def forward(self, x, skip):
+        for index in range(2):
+            if self.reentrant is None:
+                x = self.block(index, x, skip)
+            else:
+                x = checkpoint(self.block, index, x, skip, use_reentrant=self.reentrant)
+        return x
+
+
+def placement(ranks, seed, empty=1):
+    """With copies, some of them on one rank, and `empty` empty slots."""
+    rng = np.random.default_rng(seed)
+    copies = rng.integers(0, 3, ranks * (2 + 4 // ranks) - EXPERTS - empty)
+    return rng.permutation([*range(EXPERTS), *copies, *[-1] * empty]).tolist()
+
+
+def parallel_model(device, seed=0, fill_empty=False, phy2log=None, group=None, **options):
+    group = group or dist.group.WORLD
+    ranks = dist.get_world_size(group)
+    phy2log = phy2log or placement(ranks, seed, empty=2 if fill_empty else 1)
+
+    def make_experts(weights):
+        balancer = Balancer(phy2log, ranks, exchange_group=group, fill_empty=fill_empty)
+        balancer.record(4)
+        return ExpertParallel(weights, feed_forward, balancer)
+
+    return Model(make_experts, **options).to(device)
+
+
+def batch(seed, tokens=24):
+    """The whole batch, of which `own_part` takes a rank's."""
+    random = torch.Generator().manual_seed(seed)
+    x = torch.randn(tokens, WIDTH, generator=random, dtype=torch.float64)
+    return x, torch.rand(tokens, TOP_K, generator=random) < 0.15
+
+
+def own_part(tensor):
+    """Rank 1 is idle."""
+    cuts = {1: [], 2: [len(tensor)], 4: [len(tensor) // 2] * 2 + [len(tensor) - 1]}
+    return tensor.tensor_split(cuts[dist.get_world_size()])[dist.get_rank()]
+
+
+def backward(model, seed, tokens=24):
+    """The output and x's gradient: of the whole batch on the twin, else of this rank's part."""
+    x, skip = batch(seed, tokens)
+    if isinstance(model.layers[0], ExpertParallel):
+        x, skip = own_part(x).to(model.routers[0]), own_part(skip).to(model.routers[0].device)
+    y = model(x.requires_grad_(), skip)
+    y.sin().sum().backward()
+    return y.detach(), x.grad
+
+
+def assert_close(found, expected, tolerance=1e-10):
+    torch.testing.assert_close(
+        found, expected, rtol=tolerance, atol=tolerance, check_device=False, check_dtype=False
+    )
+
+
+def assert_slots_hold(model, twin, of=lambda weight: weight, tolerance=1e-10):
+    """Each slot against its expert in the twin, and all of an expert's copies bit for bit."""
+    for ours, theirs in zip(model.routers, twin.routers, strict=True):
+        assert_close(of(ours), of(theirs), tolerance)
+    for layer, plain in zip(model.layers, twin.layers, strict=True):
+        phy2log = layer.balancer.phy2log.cpu()
+        for name, weight in layer.weights.named_parameters():
+            parts = [torch.empty_like(weight) for _ in range(dist.get_world_size())]
+            dist.all_gather(parts, of(weight).detach())
+            by_slot = torch.cat(parts).cpu()
+            assert not by_slot[phy2log < 0].any()
+            for expert, expected in enumerate(of(plain.weights[name])):
+                first, *others = by_slot[phy2log == expert]
+                assert_close(first, expected, tolerance)
+                assert all(torch.equal(first, other) for other in others)
+
+
+def _run_checks(rank, ranks, folder, device, checks):
+    torch.set_num_threads(1)
+    with world("nccl" if device == "cuda" else "gloo", folder, rank, ranks):
+        for check in checks:
+            check(device, folder)
+        dist.barrier()
+
+
+def run_on_ranks(ranks, folder, device, checks):
+    """Starting the processes takes longer than the checks, so they share those."""
+    mp.spawn(_run_checks, args=(ranks, folder, device, checks), nprocs=ranks)
