@@ -3,21 +3,32 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch
 DATA ?=
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 
 BIN := $(VENV)/bin
+VLLM := $(VENV)/vllm
 PIP := $(BIN)/pip --disable-pip-version-check
 DATA_OPTION := $(if $(DATA),--data=$(DATA))
 NATIVE := $(shell find csrc include -type f)
 # The build and torch.compile look for ninja on the PATH.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test bench soak sanitize check-kernels lint format wheel install compiler clean
+.PHONY: demo test test-vllm test-model bench soak sanitize check-kernels lint format wheel install compiler clean
 
 demo: install
 	$(BIN)/python examples/demo.py
 
 test: install $(VENV)/.sglang
 	$(BIN)/python -m pytest $(DATA_OPTION)
+
+# vLLM needs another transformers than the other tests do. It gets the wheel, as a user's would.
+test-vllm: wheel $(VLLM)/.created
+	$(VLLM)/bin/pip install --quiet --force-reinstall --no-deps \
+		"$$(ls -t dist/*.whl | head -1)"
+	$(VLLM)/bin/python -m pytest tests/vllm_plugin
+
+test-model: install
+	$(BIN)/python -m pytest tests/transformers_adapter/test_real_model.py --model=$(MODEL)
 
 bench: install
 	$(BIN)/python -m benchmarks.solve_ipm $(DATA_OPTION)
@@ -84,6 +95,13 @@ $(VENV)/.installed: $(VENV)/.build-requirements setup.py $(NATIVE) | compiler
 $(VENV)/.sglang: pyproject.toml | $(VENV)/.installed
 	$(PIP) install --quiet --no-warn-conflicts --group sglang-imports
 	$(PIP) install --quiet --no-deps 'sglang==1.0.1; python_version >= "3.11"'
+	touch $@
+
+$(VLLM)/.created: pyproject.toml | $(VENV)/.created
+	$(PYTHON) -m venv $(VLLM)
+	$(PIP) --python $(VLLM) install --quiet --no-warn-conflicts '$(TORCH)' numpy scipy tqdm \
+		hypothesis pytest --group vllm-imports
+	$(PIP) --python $(VLLM) install --quiet --no-deps vllm==0.35.0
 	touch $@
 
 $(VENV)/.disassemblers: pyproject.toml $(VENV)/.created

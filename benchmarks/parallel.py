@@ -58,8 +58,9 @@ def main() -> None:
     (optimizer := torch.optim.AdamW(layer.parameters())).step()
     extra = scratch_bytes(partial(layer.move, [1, 0, *range(2, EXPERTS), 0], optimizer))
     slots = 2 * sum(weight[0].nbytes for weight in layer.parameters())
-    print(
-        f"\nMoving {slots / 2**20:.0f} MiB of weights, with Adam's state, takes {extra / 2**20:.0f} MiB more."
+    print_table(
+        ["MiB of weights that move, each with Adam's state", "more memory, MiB"],
+        [[slots >> 20, extra >> 20]],
     )
 
 

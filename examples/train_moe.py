@@ -80,6 +80,7 @@ def main() -> None:
                     f"step {step:3}  loss {loss.item():.3f}  imbalance {before:.3f}, then "
                     f"{imbalance(balancer, counts):.3f} after moving {moves} slots"
                 )
+    dist.barrier()  # so that no thread of the group is still at work when Python ends
     dist.destroy_process_group()
 
 

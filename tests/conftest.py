@@ -21,6 +21,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--data", type=Path, help="a folder of real data; see docs/development.md")
+    parser.addoption("--model", help="a Hugging Face MoE model, for the test that needs a real one")
 
 
 @pytest.fixture(scope="session")

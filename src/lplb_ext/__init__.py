@@ -3,7 +3,7 @@
 Importing the package registers its ops under `torch.ops.lplb`.
 """
 
-from lplb_ext import sglang, sparse, training
+from lplb_ext import sglang, sparse, training, transformers
 from lplb_ext.balance.balancer import Balancer, Route
 from lplb_ext.balance.load_file import save_loads
 from lplb_ext.dense.solve import solve_spd, solve_spd_ex, solve_triangular
@@ -32,5 +32,6 @@ __all__ = [
     "solve_triangular",
     "sparse",
     "training",
+    "transformers",
     "warmup",
 ]

@@ -166,7 +166,7 @@ def test_otherwise_sglangs_solver_runs(algorithm, accelerator):
 
 
 def test_elastic_ranks_get_sglangs_solver_and_one_warning(caplog):
-    plugin._warn_once.cache_clear()
+    plugin.warn_once.cache_clear()
     for _ in range(2):
         with server.arguments(elastic="nixl"), pytest.raises(ValueError, match="LPLBSolver req"):
             server.install_solvers(torch.zeros(1, 3, dtype=torch.int64), 1, 2)

@@ -1,7 +1,7 @@
-"""Saves what a model's balancers have recorded, for the `lplb` command."""
+"""Our own file of loads: what a model's balancers have recorded, or the ids of `lplb record`."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from lplb_ext.balance.recording import Recording
 
 VERSION = 1
 VERSION_KEY, RECENT_KEY, TOTAL_KEY = "lplb_loads_format", "logical_count", "total_count"
+IDS_KEY, EXPERTS_KEY = "topk_ids", "num_experts"  # in the place of the last two
 
 
 def save_loads(model: nn.Module | Iterable[Balancer], path: str | os.PathLike[str]) -> None:
@@ -22,10 +23,7 @@ def save_loads(model: nn.Module | Iterable[Balancer], path: str | os.PathLike[st
 
     All members of a group have recorded the same, so one of them is enough.
     """
-    path = Path(path)
-    if path.suffix != ".npz":
-        raise ValueError(f"{path}: needs to end in .npz")
-    check_output(path, [])
+    check_path(path := Path(path), [])
     modules = model.modules() if isinstance(model, nn.Module) else model
     recordings = [recording_of(one) for one in modules if isinstance(one, Balancer)]
     if not recordings:
@@ -36,11 +34,17 @@ def save_loads(model: nn.Module | Iterable[Balancer], path: str | os.PathLike[st
     recent = [one.recent().cpu() for one in recordings]
     steps = pad_sequence([*recent, recent[0].new_zeros(1, *sizes)], padding_side="left")[:, :-1]
     totals = np.stack([one.total.cpu().numpy() for one in recordings])
-    arrays: dict[str, Any] = {
-        VERSION_KEY: np.array(VERSION),
-        RECENT_KEY: steps.numpy(),
-        TOTAL_KEY: totals,
-    }
+    write(path, {RECENT_KEY: steps.numpy(), TOTAL_KEY: totals})
+
+
+def check_path(path: Path, inputs: Sequence[Path]) -> None:
+    if path.suffix != ".npz":
+        raise ValueError(f"{path}: needs to end in .npz")
+    check_output(path, inputs)
+
+
+def write(path: Path, arrays: dict[str, Any]) -> None:
+    arrays = {VERSION_KEY: VERSION, **arrays}
     with replacing(path) as draft:
         np.savez_compressed(draft, **arrays)
 

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from lplb_ext.placement.cluster import Cluster, checked_cluster
+from lplb_ext.placement.cluster import Cluster, check_spare_slots, checked_cluster
 
 
 def cluster_of(arguments: Namespace, experts: int, spare: int) -> tuple[Cluster, list[str]]:
@@ -10,11 +10,7 @@ def cluster_of(arguments: Namespace, experts: int, spare: int) -> tuple[Cluster,
     ranks, nodes = arguments.ranks, arguments.nodes
     if spare < 0:
         raise ValueError(f"--redundant is {spare}, but cannot be negative")
-    if ranks > 0 and (short := -(experts + spare) % ranks):
-        raise ValueError(
-            f"{experts} experts and {spare} spare slots cannot be shared equally among {ranks} "
-            f"ranks; --redundant {spare + short} would fit"
-        )
+    check_spare_slots(experts, spare, ranks, "--redundant ")
     cluster = checked_cluster(
         experts, experts + spare, arguments.groups, nodes, ranks, None, arguments.max_crossing
     )

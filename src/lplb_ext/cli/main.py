@@ -5,7 +5,9 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from lplb_ext.cli import calibrate, info, place, replay
+import torch
+
+from lplb_ext.cli import calibrate, info, place, record, replay
 from lplb_ext.cli.experts import DTYPES
 from lplb_ext.cli.layouts import LAYOUTS
 
@@ -14,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = _parser().parse_args(argv)
     try:
         arguments.run(arguments)
-    except (ValueError, OSError, MemoryError) as error:
+    except (ValueError, OSError, MemoryError, ImportError, torch.OutOfMemoryError) as error:
         sys.exit("lplb: " + " ".join((str(error) or "out of memory").split()))
     except KeyboardInterrupt:
         sys.exit(130)
@@ -22,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="lplb", description="Load balancing for MoE models.")
-    commands = parser.add_subparsers(required=True, metavar="{info,replay,place,calibrate}")
+    commands = parser.add_subparsers(required=True, metavar="{info,record,replay,place,calibrate}")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
@@ -30,6 +32,15 @@ def _parser() -> argparse.ArgumentParser:
     command("info", "Print the versions, the GPU and whether the kernels load.").set_defaults(
         run=info.run
     )
+
+    recorder = command("record", "Save the picks of a Hugging Face model on your text.")
+    recorder.set_defaults(run=record.run)
+    add = recorder.add_argument
+    add("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
+    add("--text", type=Path, required=True, metavar="FILE", help="in UTF-8")
+    add("--output", type=Path, required=True, metavar="OUT.npz")
+    add("--max-tokens", type=int, default=65536, metavar="N", help="to read (default: 65536)")
+    add("--context", type=int, default=1024, metavar="N", help="tokens a pass (default: 1024)")
 
     replayer = command("replay", "Show what balancing would gain on a recorded load.")
     replayer.set_defaults(run=replay.run)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from lplb_ext.balance.balancer import Balancer
-from lplb_ext.balance.checks import EMPTY_SLOT
 from lplb_ext.balance.splits import barrier_quotas, even_quotas, exact_quotas, imbalance
 from lplb_ext.cli.cost import Cost
 from lplb_ext.placement.cluster import Cluster, crossing_slots
+from lplb_ext.placement.fresh import place_in_order
 
 
 class Figures(NamedTuple):
@@ -70,7 +70,7 @@ class Layer(NamedTuple):
         if self.tile > 1:
             yield "placed_tiles", exact_quotas(self.ours, ranks, counts, self.tile), 0
         if self.cluster.slots > experts:
-            home, node = _in_order(experts, self.cluster), ranks // self.cluster.nodes
+            home, node = place_in_order(experts, self.cluster), ranks // self.cluster.nodes
             filler = Balancer(home, ranks, tile=self.tile, fill_empty=True, ranks_per_node=node)
             copies = (filler.place(counts) != home).sum().item() / len(counts)
             yield "filled", filler.plan(counts).long(), copies
@@ -92,10 +92,3 @@ def combined(parts: list[Figures], weights: Iterable[int] | None = None) -> Figu
     return Figures(*(shares @ table / shares.sum()).tolist())._replace(
         worst=table[:, 1].max().item()
     )
-
-
-def _in_order(experts: int, cluster: Cluster) -> Tensor:
-    """One copy of each expert, as equally many a rank as can be. The other slots are empty."""
-    firsts = torch.arange(cluster.ranks + 1) * experts // cluster.ranks
-    home = firsts[:-1, None] + torch.arange(cluster.slots // cluster.ranks)
-    return home.where(home < firsts[1:, None], EMPTY_SLOT).flatten()

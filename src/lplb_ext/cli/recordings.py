@@ -36,15 +36,21 @@ def read_load(path: Path, reading: Reading) -> Load:
         if find(content, ["records"]) and not find(content, layouts.KEYS):
             return _from_passes(content, reading.experts)
         if version := find(content, [load_file.VERSION_KEY]):
-            return _from_balancers(content, numbers(version[1], version[0]), reading.experts)
+            return _from_our_file(content, numbers(version[1], version[0]), reading.experts)
         key, array = array_under(content, layouts.KEYS)
         return _from_arrays([array], key, reading)
 
 
-def _from_balancers(content: object, version: Array, experts: int | None) -> Load:
-    """What `save_loads` wrote."""
+def _from_our_file(content: object, version: Array, experts: int | None) -> Load:
     if version.tolist() != load_file.VERSION:
         raise ValueError(f"has format {version}, but this lplb-ext reads {load_file.VERSION}")
+    if find(content, [load_file.IDS_KEY]):
+        ids, stated = (
+            array_under(content, [key])[1] for key in (load_file.IDS_KEY, load_file.EXPERTS_KEY)
+        )
+        if ids.ndim != 3 or stated.ndim or experts not in (None, stated):
+            raise ValueError(f"needs ids of (layers, tokens, k) for {experts or 'its'} experts")
+        return IdLoad(ids, int(stated))
     load = from_counts(array_under(content, [load_file.RECENT_KEY])[1], experts)
     totals = from_counts(array_under(content, [load_file.TOTAL_KEY])[1], experts).totals
     if totals.shape != load.totals.shape:

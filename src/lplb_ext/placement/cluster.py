@@ -54,6 +54,15 @@ def checked_cluster(
     return Cluster(int(slots), int(groups), int(nodes), int(ranks), int(max_crossing))
 
 
+def check_spare_slots(experts: int, spare: int, ranks: int, option: str) -> None:
+    """`option` is how the user gives the spare slots."""
+    if ranks > 0 and (short := -(experts + spare) % ranks):
+        raise ValueError(
+            f"{experts} experts and {spare} spare slots cannot be shared equally among {ranks} "
+            f"ranks; {option}{spare + short} would fit"
+        )
+
+
 def _check_multiple(count: int, things: str, divisor: int, owners: str) -> None:
     if count % divisor:
         raise ValueError(f"{count} {things} cannot be shared equally among {divisor} {owners}")

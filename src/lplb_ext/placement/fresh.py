@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from lplb_ext._library import library
+from lplb_ext.balance.checks import EMPTY_SLOT
 from lplb_ext.balance.splits import exact_imbalance
 from lplb_ext.placement.cluster import Cluster
 
@@ -38,6 +39,13 @@ def place_like_eplb(weight: Tensor, cluster: Cluster) -> Tensor:
     sizes = cluster._replace(max_crossing=0)
     phy2log: Tensor = torch.ops.lplb._greedy_placement(scaled(weight), *sizes, True)
     return phy2log
+
+
+def place_in_order(experts: int, cluster: Cluster) -> Tensor:
+    """One copy of each expert, as equally many a rank as can be. The other slots are empty."""
+    firsts = torch.arange(cluster.ranks + 1, device="cpu") * experts // cluster.ranks
+    home = firsts[:-1, None] + torch.arange(cluster.slots // cluster.ranks, device="cpu")
+    return home.where(home < firsts[1:, None], EMPTY_SLOT).flatten()
 
 
 def scaled(weight: Tensor) -> Tensor:

@@ -5,10 +5,7 @@ function, and decides at the call whose code runs.
 """
 
 import functools
-import inspect
-import logging
 import operator
-import os
 import pkgutil
 import sys
 import threading
@@ -16,14 +13,19 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from lplb_ext.balance.balancer import NumValid
+from lplb_ext.integrations.hooks import (
+    check_parameters,
+    is_on,
+    is_supported,
+    logger,
+    parameters,
+    warn_once,
+)
+from lplb_ext.integrations.sglang.solver import ExchangedCounts, LPLBSolver, dispatch_probability
 from lplb_ext.placement.rebalance import rebalance_experts
-from lplb_ext.sglang.solver import ExchangedCounts, LPLBSolver, dispatch_probability
-
-logger = logging.getLogger(__name__)
 
 _Original = Callable[..., Any]
 _SOLVER = "sglang.srt.eplb.lplb_solver.LPLBSolver"
@@ -46,13 +48,17 @@ _routing = _Routing()
 
 def register() -> None:
     """Hooks all of the parts that are switched on, or none."""
-    parts = {name: hooks for name, hooks in _parts().items() if _is_on(name)}
+    parts = {
+        name: hooks
+        for name, hooks in _parts().items()
+        if is_on(f"LPLB_SGLANG_{name.upper()}", default=True)
+    }
     hooks = [hook for part in parts.values() for hook in part]
     try:
         for name in "get_exec", "get_device", "get_model", "get_resources":
             pkgutil.resolve_name(f"{_SETTINGS}:{name}")
         for hook in hooks:
-            _check(hook)
+            check_parameters(hook.target, hook.parameters)
     except Exception as error:  # an import can raise anything
         logger.warning("lplb-ext does not fit this SGLang, and changes nothing: %s", error)
         return
@@ -67,27 +73,12 @@ def _parts() -> dict[str, list[_Hook]]:
     eplb = ["weight", "num_replicas", "num_groups", "num_nodes", "num_gpus", "enable_hierarchical"]
     return {
         "balancer": [
-            _Hook(f"{_SOLVER}.__init__", _construct, _parameters(LPLBSolver.__init__)),
+            _Hook(f"{_SOLVER}.__init__", _construct, parameters(LPLBSolver.__init__)),
             _Hook(f"{_SOLVER}.solve", _solve, ["self", "topk_ids"]),
-            _Hook(dispatch, _dispatch, _parameters(dispatch_probability)),
+            _Hook(dispatch, _dispatch, parameters(dispatch_probability)),
         ],
         "placement": [_Hook(rebalance, _rebalance, eplb)],
     }
-
-
-def _is_on(part: str) -> bool:
-    value = os.environ.get(f"LPLB_SGLANG_{part.upper()}", "1")
-    return value.strip().lower() not in ("0", "false", "no", "off")
-
-
-def _parameters(function: Callable[..., object]) -> list[str]:
-    return list(inspect.signature(function).parameters)
-
-
-def _check(hook: _Hook) -> None:
-    found = _parameters(pkgutil.resolve_name(hook.target))
-    if found != hook.parameters:
-        raise TypeError(f"{hook.target} takes {found}, not {hook.parameters}")
 
 
 def _register(hooks: list[_Hook]) -> Any:
@@ -108,7 +99,7 @@ def _wants_us(unpublished: bool) -> bool:
     if _setting("exec", "moe.ep_dispatch_algorithm", "lp" if unpublished else None) != "lp":
         return False
     if _setting("exec", "moe.elastic_ep_backend") is not None:
-        _warn_once("lplb-ext does not support --elastic-ep-backend, so SGLang's own code runs")
+        warn_once("lplb-ext does not support --elastic-ep-backend, so SGLang's own code runs")
         return False
     return True
 
@@ -121,22 +112,13 @@ def _all_processes_have_us() -> bool:
         flag = "--weight-cache-mode"
     else:
         return True
-    _warn_once(f"With {flag}, some processes load no plug-ins, so SGLang places the experts")
+    warn_once(f"With {flag}, some processes load no plug-ins, so SGLang places the experts")
     return False
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    logger.warning(message)
-
-
-def _is_supported(device: str | None) -> bool:
-    return device == "cpu" or (device == "cuda" and torch.version.cuda is not None)
 
 
 def _construct(original: _Original, self: Any, phy2log: Tensor, *args: Any, **kwargs: Any) -> None:
     # Whoever builds a solver outside a server wants the LP.
-    if not _wants_us(unpublished=True) or not _is_supported(phy2log.device.type):
+    if not _wants_us(unpublished=True) or not is_supported(phy2log.device.type):
         original(self, phy2log, *args, **kwargs)
         return
     self.lplb_ext_solver = LPLBSolver(phy2log, *args, **kwargs)
@@ -161,7 +143,7 @@ def _rebalance(
     original: _Original, weight: Tensor, num_replicas: int, *args: Any, **kwargs: Any
 ) -> object:
     device = _setting("device", "device")
-    if not (_wants_us(unpublished=False) and _is_supported(device) and _all_processes_have_us()):
+    if not (_wants_us(unpublished=False) and is_supported(device) and _all_processes_have_us()):
         return original(weight, num_replicas, *args, **kwargs)
     in_use = _setting("resources", "expert_location_metadata")  # None while the server starts
     previous = in_use and in_use.physical_to_logical_map
@@ -174,7 +156,7 @@ def _rebalance(
 def _hook_padding() -> None:
     """Waits for the first solver. By then a server has imported the router, which takes seconds."""
     router = getattr(sys.modules.get(_ROUTER), "_post_process_topk_ids", None)
-    found = _parameters(router) if router else []
+    found = parameters(router) if router else []
     fits = found[5:6] == ["num_token_non_padded"]
     if fits:
         _register([_Hook(f"{_ROUTER}._post_process_topk_ids", _route, found)]).apply_hooks()

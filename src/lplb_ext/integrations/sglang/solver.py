@@ -1,6 +1,5 @@
 """Balancer behind the two calls that SGLang makes in each layer."""
 
-import os
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,9 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lplb_ext.balance.balancer import Balancer, NumValid
-from lplb_ext.balance.checks import MAX_COUNT
 from lplb_ext.balance.exchange import CollectiveExchange, Counts, gathered_rows
 from lplb_ext.balance.ops import SIGNED
+from lplb_ext.integrations.hooks import int_from_environment
 
 
 class GroupCoordinator(Protocol):
@@ -47,13 +46,6 @@ class _CoordinatorExchange:
         return gathered_rows(own, self.group.world_size, self.group.all_gather_into_tensor)
 
 
-def _tile_from_environment() -> int:
-    text = os.environ.get("LPLB_SGLANG_TILE", "").strip() or "1"
-    if not text.isdecimal() or not 1 <= int(text) <= MAX_COUNT:
-        raise ValueError(f"LPLB_SGLANG_TILE is {text!r}, but needs to be a positive int")
-    return int(text)
-
-
 # By the address and sizes of a layer's phy2log. An entry holds that tensor, so that its address is
 # not used again, and is never dropped: nothing says when the last graph that replays it is gone.
 _balancers: dict[tuple[object, ...], tuple[Tensor, Balancer]] = {}
@@ -77,7 +69,7 @@ class LPLBSolver:
         allreduce_group: "dist.ProcessGroup | None" = None,
     ) -> None:
         experts = len(log2phy)  # its rows may be cut down to the nearest copy
-        tile = _tile_from_environment()
+        tile = int_from_environment("LPLB_SGLANG_TILE", 1)
         key = phy2log.device, phy2log.data_ptr(), phy2log.shape, experts, num_gpus, tile
         if key in _balancers:
             _balancers[key][1].update(phy2log)

@@ -1,0 +1,1 @@
+"""Adapters for frameworks. Importing one of these modules does not import its framework."""

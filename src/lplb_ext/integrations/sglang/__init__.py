@@ -1,0 +1,1 @@
+"""`solver.py` stands in for SGLang's LPLB, and `plugin.py` hooks it in."""

@@ -1,0 +1,44 @@
+"""Tiny random models."""
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers", minversion="5.27")
+
+COMMON = {
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "intermediate_size": 16,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
+KINDS = {
+    "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "mixtral": {"num_local_experts": 8},
+    "deepseek_v3": {
+        **_LATENT,
+        "v_head_dim": 8,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "n_group": 2,
+        "topk_group": 1,
+        "first_k_dense_replace": 1,
+    },
+    # With biases, and transposed weights.
+    "gpt_oss": {"num_local_experts": 8, "num_experts_per_tok": 2, "head_dim": 16},
+    # With a weight for each expert in a child module.
+    "ergo": {"num_local_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+}
+
+
+def tiny(kind, **options):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **{**COMMON, **KINDS.get(kind, {})})
+    return transformers.AutoModelForCausalLM.from_config(config, **options)
