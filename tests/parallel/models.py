@@ -45,7 +45,7 @@ class Model(nn.Module):
     def __init__(self, make_experts, reentrant=None, dtype=torch.float64):
         super().__init__()
         self.reentrant = reentrant
-        self.routers = nn.ParameterList(weights_of(9 + i, dtype)["up"][:, :, 0] for i in range(2))
+        self.routers = nn.ParameterList(weights_of(9 + i, dtype)["up"].sum(2) / 3 for i in range(2))
         self.layers = nn.ModuleList(make_experts(weights_of(i, dtype)) for i in range(2))
 
     def block(self, index, x, skip):

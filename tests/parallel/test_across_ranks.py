@@ -88,7 +88,7 @@ def check_training_with_moves(device, folder):
     optimizers = [
         adam,
         lambda model: adam(model, foreach=True, amsgrad=True),
-        lambda model: adam(model, fused=True),
+        lambda model: adam(model, fused=device == "cuda"),
         lambda model: torch.optim.SGD(model.parameters(), lr=0.002, momentum=0.9),
     ]
     for fill_empty, make_optimizer in itertools.product([False, True], optimizers):

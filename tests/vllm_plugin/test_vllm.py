@@ -167,8 +167,6 @@ def run_checks(rank, folder, tensor_parallel, data_parallel, replicas):
     with worker.groups(folder, rank, tensor_parallel, data_parallel) as config:
         parallel = config.parallel_config
         parallel.eplb_config.num_redundant_experts = dist.get_world_size()
-        if replicas > 1 and data_parallel > 1:
-            parallel.all2all_backend = "naive"  # which has no sequence parallelism
         for check in [value for name, value in globals().items() if name.startswith("check_")]:
             check(config, replicas)
         dist.barrier()
@@ -181,7 +179,7 @@ def run_checks(rank, folder, tensor_parallel, data_parallel, replicas):
     ids=["data", "tensor", "sequence", "data and tensor"],
 )
 def test_workers(tmp_path, sizes):
-    worker.write_model(tmp_path)
+    worker.write_model(tmp_path, "mixtral" if sizes[2] > 1 else "qwen3_moe")
     mp.spawn(run_checks, args=(tmp_path, *sizes), nprocs=sizes[0] * sizes[1])
 
 

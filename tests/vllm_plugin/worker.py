@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 
 EXPERTS, SPARE, TOP_K, HIDDEN, LAYERS = 8, 2, 2, 64, 2
+ARCHITECTURES = {"qwen3_moe": "Qwen3MoeForCausalLM", "mixtral": "MixtralForCausalLM"}
 ENVIRONMENT = {
     "VLLM_TARGET_DEVICE": "cpu",
     "CUDA_VISIBLE_DEVICES": "",  # or vLLM turns Triton off, and then refuses the CPU
@@ -16,15 +17,17 @@ ENVIRONMENT = {
 }
 
 
-def write_model(folder):
+def write_model(folder, kind):
+    """Qwen3-MoE uses sequence parallelism where it can, and Mixtral never does."""
     sizes = {"hidden_size": HIDDEN, "intermediate_size": 64, "moe_intermediate_size": 64}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
     config = {
-        "architectures": ["Qwen3MoeForCausalLM"],
-        "model_type": "qwen3_moe",
+        "architectures": [ARCHITECTURES[kind]],
+        "model_type": kind,
         "vocab_size": 128,
     }
     moe = {"num_experts": EXPERTS, "num_experts_per_tok": TOP_K, "num_hidden_layers": LAYERS}
+    moe["num_local_experts"] = EXPERTS
     (folder / "config.json").write_text(json.dumps({**config, **sizes, **heads, **moe}))
 
 

@@ -76,9 +76,10 @@ def copies_in(phy2log: Tensor, experts: int, parts: int = 1) -> Tensor:
 
 
 def home_nodes(phy2log: Tensor, experts: int, cluster: Cluster) -> Tensor:
-    """(layers, experts): the node that holds the most experts of each one's group."""
-    held = copies_in(phy2log, experts, cluster.nodes).bool().unflatten(2, (cluster.groups, -1))
-    return torch.repeat_interleave(held.sum(3).argmax(1), experts // cluster.groups, dim=1)
+    """(layers, experts): the node with the most experts of each one's group, and then slots."""
+    copies = copies_in(phy2log, experts, cluster.nodes).unflatten(2, (cluster.groups, -1))
+    claims = copies.bool().sum(3) * cluster.slots + copies.sum(3)
+    return torch.repeat_interleave(claims.argmax(1), experts // cluster.groups, dim=1)
 
 
 def crossing_slots(phy2log: Tensor, experts: int, cluster: Cluster) -> Tensor:
