@@ -1,4 +1,4 @@
-"""What solve_lp and the dense solves promise as torch ops."""
+"""What the LP solvers and the dense solves promise as torch ops."""
 
 import numpy as np
 import pytest
@@ -9,13 +9,16 @@ import lplb_ext
 from tests.ipm.problems import stacked, tensors
 from tests.judge.programs import solvable
 
-OPS = {"solve_lp": (), "solve_triangular": (True,), "solve_spd_ex": ()}
+OPS = {"linprog": (None, 100, 0.1), "solve_lp": (), "solve_triangular": (True,), "solve_spd_ex": ()}
 each_op = pytest.mark.parametrize("name", OPS)
 in_shared_memory_or_not = pytest.mark.parametrize("n", [9, 250])
 
 
 def inputs(name, device, n=9, batch=2, seed=0):
     A, b, c = stacked([solvable(n, n + 7, seed + index) for index in range(batch)])
+    if name == "linprog":
+        boxes = np.zeros_like(c), np.full_like(c, 2)
+        return tensors((c, A[:, :4], b[:, :4], A[:, 4:], b[:, 4:], *boxes), device)
     if name == "solve_lp":
         return tensors((A, b, c), device)
     return tensors((A @ A.swapaxes(1, 2) + n * np.eye(n), A[..., :5]), device)
@@ -91,18 +94,20 @@ def test_equal_bits_in_any_batch_and_layout(device, name, n):
     first, *others = inputs(name, device, n, batch=1)
     copies = 300 if device == "cuda" else 3
     expected = [t.expand(copies, *t.shape[1:]) for t in call(name, first, *others)]
-    assert_same(call(name, first.mT.contiguous().mT.expand(copies, -1, -1), *others), expected)
+    assert_same(
+        call(name, first.mT.contiguous().mT.expand(copies, *first.shape[1:]), *others), expected
+    )
 
 
 @each_op
 @pytest.mark.parametrize("where", ["here", "meta"])
 def test_an_empty_batch(device, name, where):
     first, *others = inputs(name, device if where == "here" else where)
-    assert {t.shape[:2] for t in call(name, first.expand(0, -1, -1, -1), *others)} == {(0, 2)}
+    assert {t.shape[:2] for t in call(name, first.expand(0, *first.shape), *others)} == {(0, 2)}
 
 
 @each_op
 def test_mixed_devices(cuda, name):
     first, *others = inputs(name, "cpu")
-    with pytest.raises(RuntimeError, match="is on cpu, but needs to be on cuda:0, like A"):
+    with pytest.raises(RuntimeError, match=r"is on cpu, but needs to be on cuda:0, like [Ac]"):
         call(name, first.to(cuda), *others)

@@ -39,3 +39,8 @@ def test_the_pose_graph_is_fitted_after_failed_factorizations():
     )
     assert after < 1.5 * noise < before / 100
     assert failures >= 1
+
+
+def test_the_costs_of_a_shortest_path_are_learned():
+    first, *_, last = map(int, re.findall(r"(\d+)% of new", output_of("examples/shortest_path.py")))
+    assert first < 50 < 85 < last

@@ -5,6 +5,6 @@ cudaError_t lplb::balance::launch(const CountArguments& arguments, cudaStream_t 
   constexpr int kThreads = 1024;
   constexpr int kPicksForOneBlock = 8 * kThreads;  // below this, a cluster costs more than it saves
   const int blocks = arguments.picks.size() <= kPicksForOneBlock ? 1 : kMaxClusterBlocks;
-  return lplb::launch<count_kernel<kThreads>>({blocks, kThreads, sizeof(CountMemory), true}, stream,
-                                              arguments);
+  return lplb::launch<count_kernel<kThreads>>({blocks, kThreads, sizeof(CountMemory), blocks},
+                                              stream, arguments);
 }

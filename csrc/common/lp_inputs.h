@@ -10,8 +10,9 @@ namespace lplb {
 class LpInputs {
  public:
   LpInputs(const Checks& checks, const Tensor& a, const Tensor& b, const Tensor& c,
-           std::initializer_list<ScalarType> dtypes);
+           std::initializer_list<ScalarType> dtypes, int least_rows = 1);
 
+  const BatchShape& shape() const { return shape_; }
   int64_t count() const { return shape_.count(); }
   int64_t nc() const { return nc_; }
   int64_t nv() const { return nv_; }
@@ -40,7 +41,7 @@ class LpInputs {
   }
 
  private:
-  BatchShape check(const Checks& checks, std::initializer_list<ScalarType> dtypes);
+  BatchShape check(const Checks& checks, std::initializer_list<ScalarType> dtypes, int least_rows);
 
   const Operand a_, b_, c_;
   int64_t nc_, nv_;

@@ -48,6 +48,7 @@ struct SerialTeam {
     run();
   }
 
+  bool is_first() const { return true; }
   void sync() const {}
   bool any(bool mine) const { return mine; }
   template <class... T>

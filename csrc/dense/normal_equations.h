@@ -1,4 +1,5 @@
-// A, and the systems (A diag(w) A^T) y = r, on the CPU. BlockNormalEquations is the GPU's twin.
+// A, and the systems ([A I] diag(w) [A I]^T) y = r, on the CPU. BlockNormalEquations is the GPU's
+// twin.
 #pragma once
 
 #include <algorithm>
@@ -19,18 +20,20 @@ class CpuNormalEquations {
         cholesky_(rows) {}
   CpuNormalEquations(const CpuNormalEquations&) = delete;
 
-  // Copies A, given row by row. The caller may change the copy.
-  MatrixView<T> load(const T* a) {
+  // Copies some rows of A, given one after another. The caller may change the copy.
+  void load(const T* a, int first, int count) {
     for (int j = 0; j < columns_; ++j)
-      for (int i = 0; i < rows_; ++i) a_(i, j) = a[i * columns_ + j];
-    return a_;
+      for (int i = 0; i < count; ++i) a_(first + i, j) = a[i * columns_ + j];
   }
+  MatrixView<T> matrix() { return a_; }
 
-  // Calls `take(i, (A v)[i])`.
-  template <class Take>
+  // Calls `take(i, (A v)[i])`, or with kMagnitudes that of |A|.
+  template <bool kMagnitudes = false, class Take>
   void multiply(const T* v, Take take) {
     std::ranges::fill(sums_, T(0));
-    for (int j = 0; j < columns_; j += 4) {
+    for (int j = 0; kMagnitudes && j < columns_; ++j)
+      for (int i = 0; i < rows_; ++i) sums_[i] += magnitude(a_(i, j)) * v[j];
+    for (int j = 0; !kMagnitudes && j < columns_; j += 4) {
       T factors[4];
       four_of(v, j, factors);
       add_four_scaled(sums_.data(), &a_(0, j), a_.column_stride, factors, rows_);
@@ -38,14 +41,14 @@ class CpuNormalEquations {
     for (int i = 0; i < rows_; ++i) take(i, sums_[i]);
   }
 
-  // Calls `take(j, (A^T v)[j])`.
-  template <class Take>
+  // Calls `take(j, (A^T v)[j])`, or with kMagnitudes that of |A|.
+  template <bool kMagnitudes = false, class Take>
   void multiply_transposed(const T* v, Take take) {
-    for (int j = 0; j < columns_; ++j) take(j, dot(&a_(0, j), v, rows_));
+    for (int j = 0; j < columns_; ++j) take(j, dot<kMagnitudes>(&a_(0, j), v, rows_));
   }
 
-  // Whether a pivot was dropped. `ridge` is added to the diagonal.
-  bool factor(const T* weight, T tolerance, T ridge = 0) {
+  // Whether a pivot was dropped. There is a weight for each column, and then one for each row.
+  bool factor(const T* weight, T tolerance) {
     const MatrixView<T> h = cholesky_.matrix();
     std::fill_n(h.data, size_by_columns(rows_, rows_), T(0));
     for (int j = 0; j < columns_; j += 4) {
@@ -57,7 +60,7 @@ class CpuNormalEquations {
             {w[0] * a_(i, j), w[1] * a_(i, j + 1), w[2] * a_(i, j + 2), w[3] * a_(i, j + 3)},
             rows_ - i);
     }
-    for (int i = 0; i < rows_; ++i) h(i, i) += ridge;
+    for (int i = 0; i < rows_; ++i) h(i, i) += weight[columns_ + i];
     return cholesky_.factor(tolerance);
   }
 

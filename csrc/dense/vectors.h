@@ -1,6 +1,7 @@
 // The CPU's inner loops, in forms that the compiler vectorizes.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 namespace lplb::dense {
@@ -22,11 +23,12 @@ inline void add_four_scaled(T* __restrict target, const T* __restrict source, in
                  (c * source[i + 2 * stride] + d * source[i + 3 * stride]);
 }
 
-template <class T>
+// With kMagnitudes, of |a| and b.
+template <bool kMagnitudes = false, class T>
 inline T dot(const T* a, const T* b, int count) {
   T sum = 0;
 #pragma omp simd reduction(+ : sum)
-  for (int i = 0; i < count; ++i) sum += a[i] * b[i];
+  for (int i = 0; i < count; ++i) sum += (kMagnitudes ? std::abs(a[i]) : a[i]) * b[i];
   return sum;
 }
 

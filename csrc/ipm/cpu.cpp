@@ -23,12 +23,12 @@ class CpuSolver {
         x_(nv),
         next_(nv),
         step_(nv),
-        weight_(nv),
+        weight_(nv + nc, kRidge<T>),
         weighted_(nv),
         normal_(nc, nv) {}
 
   void solve(const Problem<T>& problem) {
-    normal_.load(problem.a);
+    normal_.load(problem.a, 0, y_.size());
     std::fill(x_.begin(), x_.end(), T(1));
     Verdict<T> verdict;
     for (int done = 0; done < problem.iterations; ++done) {
@@ -50,7 +50,7 @@ class CpuSolver {
  private:
   void find_step(const Problem<T>& problem, bool refine) {
     for (int j = 0; j < nv_; ++j) weight_[j] = x_[j] * x_[j];
-    normal_.factor(weight_.data(), dense::kPivotTolerance<T>, kRidge<T>);
+    normal_.factor(weight_.data(), dense::kPivotTolerance<T>);
     std::copy_n(problem.c, nv_, step_.begin());
     project(step_.data());
     if (refine) project(step_.data());

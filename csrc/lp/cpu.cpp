@@ -11,14 +11,13 @@ namespace lplb::lp {
 
 template <class T>
 void solve_on_cpu(const Batch<T>& batch) {
-  using Normal = dense::CpuNormalEquations<T>;
-  torch::stable::parallel_for(0, batch.programs.count, 1, [&](int64_t begin, int64_t end) {
+  torch::stable::parallel_for(0, batch.count, 1, [&](int64_t begin, int64_t end) {
     const SerialTeam team;
-    const int nc = batch.programs.first.nc, nv = batch.programs.first.nv;
-    Normal normal(nc, nv);
-    Owned<State<T>> state(nc, nv);
-    Solver<T, SerialTeam, Normal> solver(team, normal, state.arrays, batch);
-    for (int64_t index = begin; index < end; ++index) solver.solve(index);
+    const int rows = batch.rows();
+    dense::CpuNormalEquations<T> normal(rows, batch.columns);
+    Owned<State<T>> state(rows, batch.columns);
+    for (int64_t index = begin; index < end; ++index)
+      Solver(team, normal, state.arrays, batch, index).solve();
   });
 }
 

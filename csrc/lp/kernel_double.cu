@@ -3,6 +3,6 @@
 namespace lplb::lp {
 
 template Workspace workspace_for(const Batch<double>&, int);
-template cudaError_t launch(const Batch<double>&, Workspace, cudaStream_t);
+template cudaError_t launch(const Batch<double>&, Workspace, int, cudaStream_t);
 
 }  // namespace lplb::lp

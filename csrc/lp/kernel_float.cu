@@ -3,6 +3,6 @@
 namespace lplb::lp {
 
 template Workspace workspace_for(const Batch<float>&, int);
-template cudaError_t launch(const Batch<float>&, Workspace, cudaStream_t);
+template cudaError_t launch(const Batch<float>&, Workspace, int, cudaStream_t);
 
 }  // namespace lplb::lp

@@ -10,6 +10,7 @@ from lplb_ext.dense.solve import solve_spd, solve_spd_ex, solve_triangular
 from lplb_ext.ipm.balancing_lp import BalancingLP, balancing_lp
 from lplb_ext.ipm.reference import solve_ipm_torch_reference
 from lplb_ext.ipm.solve import solve_ipm, warmup
+from lplb_ext.lp.linprog import LinprogResult, linprog
 from lplb_ext.lp.solve import LPSolution, solve_lp
 from lplb_ext.parallel.layer import ExpertParallel
 from lplb_ext.placement.rebalance import rebalance_experts
@@ -19,8 +20,10 @@ __all__ = [
     "BalancingLP",
     "ExpertParallel",
     "LPSolution",
+    "LinprogResult",
     "Route",
     "balancing_lp",
+    "linprog",
     "rebalance_experts",
     "save_loads",
     "sglang",

@@ -36,5 +36,30 @@ def unbounded(nc, nv, seed=0):
     return A, A @ rng.random(nv), c - ray * (c @ ray + 1) / (ray @ ray)
 
 
+def knapsack(rows, columns, seed=0):
+    """As `linprog`'s arguments, like the next one."""
+    rng = np.random.default_rng(seed)
+    A, bounds = rng.random((rows, columns)), np.tile([0.0, 1], (columns, 1))
+    return {"c": -rng.random(columns), "A_ub": A, "b_ub": A.sum(1) / 4, "bounds": bounds}
+
+
+def general(inequalities, equations, columns, seed=0, integers=False):
+    """With every kind of bound. It may be optimal, infeasible or unbounded."""
+    rng = np.random.default_rng(seed)
+
+    def draw(*shape):
+        return rng.integers(-3, 4, shape) * 1.0 if integers else rng.standard_normal(shape)
+
+    lower, kind = draw(columns), rng.choice(5, columns, p=[0.3, 0.1, 0.3, 0.25, 0.05])
+    upper = lower + (1 + abs(draw(columns))) * (kind != 4)
+    x = (lower + upper) / 2 + draw(columns) * 3 * (seed % 3 == 0)
+    bounds = np.stack([lower, upper], 1)
+    bounds[(kind == 1) | (kind == 3), 0], bounds[(kind == 0) | (kind == 3), 1] = -np.inf, np.inf
+    A_ub, A_eq = draw(inequalities, columns), draw(equations, columns)
+    b_ub = A_ub @ x + abs(draw(inequalities)) - 3 * abs(draw(inequalities)) * (seed % 4 == 0)
+    rows = {"A_ub": A_ub, "b_ub": b_ub, "A_eq": A_eq, "b_eq": A_eq @ x}
+    return {"c": draw(columns), **rows, "bounds": bounds}
+
+
 def highs(A, b, c):
     return linprog(c, A_eq=A, b_eq=b)

@@ -205,7 +205,7 @@ def test_it_says_when_it_has_not_decided(device):
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_bad_value_spoils_only_its_program(device, part, bad):
     lps = stacked([solvable(9, 40)] * 3)
-    lps[part][1].flat[-1] = bad
+    lps[part][1].flat[-1] = np.nan if part == 1 else bad  # an infinite b switches its row off
     first, spoiled, last = each_of(solve(lps, device))
     assert spoiled.status == 4
     assert spoiled.x.isnan().all()
@@ -241,7 +241,7 @@ def test_a_program_without_an_optimum_adds_no_gradient(device):
 @pytest.mark.parametrize(
     ("shape", "options", "message"),
     [
-        ((513, 4), {}, "is 513, but needs to be from 1 to 512"),
+        ((513, 4), {}, "is 513, but needs to be from 0 to 512"),
         ((4, 2049), {}, "is 2049, but needs to be from 1 to 2048"),
         ((2, 3), {"max_iters": 1001}, "max_iters is 1001, but needs to be from 0 to 1000"),
         ((2, 3), {"tol": 0}, "tol is 0, but needs to be above 0 and below 1"),

@@ -190,7 +190,7 @@ cudaError_t launch_dispatch(const DispatchArguments& arguments, cudaStream_t str
   const int blocks = rounds <= kRoundsForOneBlock ? 1 : least<int64_t>(rounds, kMaxClusterBlocks);
   params.arguments.stretch = 32 * ceil_div(rounds, blocks);
   if (blocks == 1 && rounds) routing_warps = ceil_div(picks, 32 * rounds);
-  return lplb::launch<dispatch_kernel<kFills>>({blocks, kDispatchThreads, bytes, true}, stream,
+  return lplb::launch<dispatch_kernel<kFills>>({blocks, kDispatchThreads, bytes, blocks}, stream,
                                                params);
 }
 

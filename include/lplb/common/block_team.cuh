@@ -55,7 +55,9 @@ class BlockTeam : public Atomics {
     for (int i = threadIdx.x; i < count; i += blockDim.x) visit(i);
   }
 
-  // These four are barriers.
+  __device__ __forceinline__ bool is_first() const { return threadIdx.x == 0; }
+
+  // These four are barriers. maxima() is for values that are not negative.
   __device__ __forceinline__ void sync() const { __syncthreads(); }
   __device__ __forceinline__ bool any(bool mine) const { return __syncthreads_or(mine); }
   template <class... T>
@@ -65,8 +67,14 @@ class BlockTeam : public Atomics {
   }
   template <class... T>
   __device__ __forceinline__ void maxima(T&... mine) const {
-    reduce_block(Max{}, partial_, blockDim.x / 32, mine...);
-    __syncthreads();
+    if constexpr ((std::is_same_v<T, float> && ...)) {  // integers have an instruction for it
+      [&](auto... bits) {
+        maxima(bits...), ((mine = __uint_as_float(bits)), ...);
+      }(magnitude_bits(mine)...);
+    } else {
+      reduce_block(Max{}, partial_, blockDim.x / 32, mine...);
+      __syncthreads();
+    }
   }
 
  private:

@@ -37,7 +37,7 @@ struct Grid {
   int64_t blocks;
   int threads;
   size_t shared_bytes;
-  bool one_cluster = false;  // the blocks can then read each other's shared memory
+  int cluster_blocks = 1;  // those of a cluster share a barrier, and each other's shared memory
 };
 
 constexpr int kMaxClusterBlocks = 8;
@@ -63,13 +63,13 @@ cudaError_t launch(Grid grid, cudaStream_t stream, const Params& params) {
   cudaLaunchAttribute attributes[] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
                                       {.id = cudaLaunchAttributeClusterDimension}};
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].val.clusterDim = {unsigned(grid.blocks), 1, 1};
+  attributes[1].val.clusterDim = {unsigned(grid.cluster_blocks), 1, 1};
   const cudaLaunchConfig_t config{.gridDim = unsigned(grid.blocks),
                                   .blockDim = unsigned(grid.threads),
                                   .dynamicSmemBytes = grid.shared_bytes,
                                   .stream = stream,
                                   .attrs = attributes,
-                                  .numAttrs = grid.one_cluster && grid.blocks > 1 ? 2u : 1u};
+                                  .numAttrs = grid.cluster_blocks > 1 ? 2u : 1u};
   return cudaLaunchKernelEx(&config, kKernel, params);
 }
 

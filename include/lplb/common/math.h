@@ -76,6 +76,15 @@ LPLB_HOST_DEVICE T magnitude(T value) {
   return std::fabs(value);
 }
 
+// A GPU's is one instruction in float, and may be off by a unit of the last place.
+template <class T>
+LPLB_HOST_DEVICE T reciprocal(T value) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 4) return __fdividef(1, value);
+#endif
+  return 1 / value;
+}
+
 template <class T>
 LPLB_HOST_DEVICE bool is_finite(T value) {
   return magnitude(value) < T(INFINITY);

@@ -36,8 +36,10 @@ __device__ __forceinline__ void reduce_warp(Combine combine, T&... values) {
     ((values = combine(values, __shfl_xor_sync(kFullWarp, values, distance))), ...);
 }
 
-__device__ __forceinline__ void reduce_warp(Max, unsigned& value) {
-  value = __reduce_max_sync(kFullWarp, value);
+template <class... T>
+  requires(std::is_same_v<T, unsigned> && ...)
+__device__ __forceinline__ void reduce_warp(Max, T&... values) {
+  ((values = __reduce_max_sync(kFullWarp, values)), ...);
 }
 
 template <int kLanes = 32, class T>

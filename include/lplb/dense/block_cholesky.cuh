@@ -10,8 +10,6 @@ namespace lplb::dense {
 // each, and each ends with one. kOneWarp promises that n is at most 32.
 template <class T, bool kOneWarp = false>
 class BlockCholesky {
-  static constexpr int kBlock = 32;
-
  public:
   LPLB_HOST_DEVICE static constexpr int scratch_size(int n) {
     return kBlock * kBlock + 2 * round_up(n, kBlock);
@@ -25,20 +23,12 @@ class BlockCholesky {
   // their diagonal. `product` is a TiledProduct or a RegisterProduct.
   template <class Product>
   __device__ __forceinline__ void factor(T tolerance, Product&& product) const {
-    const int t = threadIdx.x;
-    const T floor = t < n_ ? tolerance * h_(t, t) : T(0);
-#pragma unroll 1
-    for (int k0 = 0;; k0 += kBlock) {
-      const int below = k0 + kBlock;
-      if (warp_id() == k0 / kBlock) factor_block(k0, floor);
-      __syncthreads();
-      if (kOneWarp || below >= n_) break;
-      if (below + t < n_) substitute_row(h_.from(below + t, k0), k0);
-      __syncthreads();
-      const MatrixView<T> panel = h_.from(below, k0), trailing = h_.from(below, below);
-      product.lower(n_ - below, kBlock, panel, panel,
-                    [=](int i, int j, T sum) { trailing(i, j) -= sum; });
-    }
+    eliminate(
+        tolerance, [&](int k0, T floor) { factor_block(k0, floor); },
+        [&](MatrixView<T> trailing, MatrixView<T> panel, int rows) {
+          product.lower(rows, kBlock, panel, panel,
+                        [=](int i, int j, T sum) { trailing(i, j) -= sum; });
+        });
   }
 
   // Turns the right-hand side `v`, a single column, into the solution.
@@ -64,7 +54,26 @@ class BlockCholesky {
   // One over the factor's diagonal; 0 for a dropped pivot.
   __device__ __forceinline__ T& inverse_root(int i) const { return scratch_[kBlock * kBlock + i]; }
 
- private:
+ protected:
+  static constexpr int kBlock = 32;
+
+  // One warp calls `on_block`, which leaves the block's factor in column(). All call `update`.
+  template <class OnBlock, class Update>
+  __device__ __forceinline__ void eliminate(T tolerance, OnBlock on_block, Update update) const {
+    const int t = threadIdx.x;
+    const T floor = t < n_ ? tolerance * h_(t, t) : T(0);
+#pragma unroll 1
+    for (int k0 = 0;; k0 += kBlock) {
+      const int below = k0 + kBlock;
+      if (warp_id() == k0 / kBlock) on_block(k0, floor);
+      __syncthreads();
+      if (kOneWarp || below >= n_) break;
+      if (below + t < n_) substitute_row(h_.from(below + t, k0), k0);
+      __syncthreads();
+      update(h_.from(below, below), h_.from(below, k0), n_ - below);
+    }
+  }
+
   struct alignas(16) Column {
     T entries[kBlock];
   };

@@ -1,81 +1,170 @@
-// A, and the systems (A diag(w) A^T) y = r, on one block. CpuNormalEquations describes the
+// A, and the systems ([A I] diag(w) [A I]^T) y = r, on one block. CpuNormalEquations describes the
 // functions.
+//
+// The matrices are in shared memory, or else in global memory. There the other blocks of a cluster
+// help to form the normal matrix, and do nothing else.
+// Every function of the first block starts and ends with a barrier, and all its threads call it.
 #pragma once
 
-#include "lplb/dense/block_cholesky.cuh"
+#include <cooperative_groups.h>
+
 #include "lplb/dense/copy.cuh"
-#include "lplb/dense/register_product.cuh"
+#include "lplb/dense/inverted_cholesky.cuh"
 
 namespace lplb::dense {
 
-// The block has a thread for each row, and all call each function. A function waits for the vector
-// that it reads, and ends with a barrier. kLanes lanes share a column: 1 suits shared memory.
-// kOneWarp promises at most 32 rows, and makes the strides constants.
-template <class T, bool kOneWarp, int kLanes>
+// The block has a thread for each row. A vector of rows is aligned, and padded with zeros to a
+// multiple of 4. kOneWarp promises at most 32 rows, and makes the strides constants.
+template <class T, bool kOneWarp, bool kInShared>
 class BlockNormalEquations {
  public:
   LPLB_HOST_DEVICE BlockNormalEquations(Arena& shared, Arena& large, int rows, int columns)
       : rows_(rows),
         columns_(columns),
-        a_(take_matrix(large, columns)),
-        h_(take_matrix(large, rows)),
-        cholesky_(h_, rows_, shared.take<T>(BlockCholesky<T>::scratch_size(rows))) {}
+        a_(large.take<T>(stride() * columns)),
+        h_(large.take<T>(quad_stride(padded_rows()) * padded_rows())),
+        scratch_(shared.take<T>(Cholesky::scratch_size(rows))),
+        wants_help_(large.take<int>(1)) {}
 
-  __device__ __forceinline__ MatrixView<T> load(const T* a) const {
-    copy_matrix<false>(MatrixView<const T>{a, columns_, 1}, a_, rows_, columns_);
-    return a_;
+  __device__ __forceinline__ MatrixView<T> matrix() const { return {a_, 1, stride()}; }
+
+  __device__ __forceinline__ void load(const T* a, int first, int count) const {
+    if (count == 0) return;
+    if (first == 0) {
+      for (int j = threadIdx.x; j < columns_; j += blockDim.x)
+        for (int i = rows_; i % 4; ++i) matrix()(i, j) = 0;
+      for (int at = 4 * threadIdx.x; at < normal().column_stride * padded_rows();
+           at += 4 * blockDim.x)
+        Run<T>::at(h_[at]) = {};
+    }
+    copy_matrix<false>(MatrixView<const T>{a, columns_, 1}, matrix().from(first, 0), count,
+                       columns_);
   }
 
-  template <class Take>
+  // A warp takes a few quads of rows, and its lanes share out the columns.
+  template <bool kMagnitudes = false, class Take>
   __device__ __forceinline__ void multiply(const T* v, Take take) const {
-    dots<1>(a_, rows_, columns_, v, take);
-  }
-
-  template <class Take>
-  __device__ __forceinline__ void multiply_transposed(const T* v, Take take) const {
-    dots<kLanes>(a_.transposed(), columns_, rows_, v, take);
-  }
-
-  __device__ __forceinline__ bool factor(const T* weight, T tolerance) const {
-    __syncthreads();
-    const RegisterProduct<T> product;
-    product.lower(
-        rows_, columns_, a_, [&](int i, int j) { return a_(i, j) * weight[j]; },
-        [&](int i, int j, T sum) { h_(i, j) = sum; });
-    cholesky_.factor(tolerance, product);
-    return __syncthreads_or(threadIdx.x < rows_ && cholesky_.inverse_root(threadIdx.x) == 0);
-  }
-
-  __device__ __forceinline__ void solve(T* r) const {
-    __syncthreads();
-    cholesky_.solve(MatrixView<T>{r, 1, 0});
-  }
-
- private:
-  LPLB_HOST_DEVICE MatrixView<T> take_matrix(Arena& arena, int columns) const {
-    const int height = kOneWarp ? 32 : rows_;
-    return by_columns(arena.take<T>(size_by_columns(height, columns)), height);
-  }
-
-  template <int kParts, class Take>
-  __device__ __forceinline__ static void dots(MatrixView<T> m, int rows, int depth, const T* v,
-                                              Take take) {
+    constexpr int kQuads = kInShared ? 2 : 8, kParts = 32 / kQuads;
+    const int part = lane_id() % kParts;
     __syncthreads();
 #pragma unroll 1
-    for (int i0 = 32 / kParts * warp_id(); i0 < rows; i0 += blockDim.x / kParts) {
-      const int i = i0 + lane_id() / kParts, part = lane_id() % kParts;
-      T sum = 0;
-#pragma unroll 8
-      for (int k = part; k < depth; k += kParts) sum += m(min(i, rows - 1), k) * v[k];
-      sum = warp_sum<kParts>(sum);
-      if (i < rows && part == 0) take(i, sum);
+    for (int i0 = 4 * kQuads * warp_id(); i0 < rows_; i0 += kQuads * blockDim.x / 8) {
+      const int first = i0 + lane_id() / kParts * 4;
+      T a = 0, b = 0, c = 0, d = 0;
+#pragma unroll(kInShared ? 4 : 8)
+      for (int j = first < rows_ ? part : columns_; j < columns_; j += kParts) {
+        const Run<T> quad = load_quad<kMagnitudes>(first, j);
+        a += quad.of[0] * v[j], b += quad.of[1] * v[j], c += quad.of[2] * v[j],
+            d += quad.of[3] * v[j];
+      }
+      reduce_warp<kParts>(Sum{}, a, b, c, d);
+      if (part < 4 && first + part < rows_)
+        take(first + part, part < 2 ? (part ? b : a) : part == 2 ? c : d);
     }
     __syncthreads();
   }
 
+  template <bool kMagnitudes = false, class Take>
+  __device__ __forceinline__ void multiply_transposed(const T* v, Take take) const {
+    constexpr int kParts = kInShared ? 1 : 4;
+    const int part = lane_id() % kParts;
+    __syncthreads();
+#pragma unroll 1
+    for (int j0 = 32 / kParts * warp_id(); j0 < columns_; j0 += blockDim.x / kParts) {
+      const int j = j0 + lane_id() / kParts;
+      T sums[4] = {};
+#pragma unroll 8
+      for (int i = j < columns_ ? 4 * part : rows_; i < rows_; i += 4 * kParts) {
+        const Run<T> quad = load_quad<kMagnitudes>(i, j), factors = Run<T>::at(v[i]);
+#pragma unroll
+        for (int e = 0; e < 4; ++e) sums[e] += quad.of[e] * factors.of[e];
+      }
+      const T sum = warp_sum<kParts>((sums[0] + sums[1]) + (sums[2] + sums[3]));
+      if (j < columns_ && part == 0) take(j, sum);
+    }
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ bool factor(const T* weight, T tolerance) const {
+    return factor_apart(*this, weight, tolerance);
+  }
+
+  __device__ __forceinline__ void solve(T* r) const {
+    __syncthreads();
+    if (rows_) cholesky().solve(r);
+  }
+
+  // For the cluster's other blocks. It returns once the first block has called dismiss_helpers().
+  __device__ __forceinline__ void help(const T* weight) const {
+    for (meet(); *wants_help_; meet()) form(weight), meet();
+  }
+  __device__ __forceinline__ void dismiss_helpers() const { call_helpers(false); }
+
+ private:
+  using Cholesky = InvertedCholesky<T, kOneWarp>;
+
+  LPLB_HOST_DEVICE int padded_rows() const { return kOneWarp ? 32 : round_up(rows_, 32); }
+  LPLB_HOST_DEVICE int stride() const { return quad_stride(kOneWarp ? 32 : rows_); }
+  __device__ __forceinline__ MatrixView<T> normal() const {
+    return {h_, 1, quad_stride(padded_rows())};
+  }
+  __device__ __forceinline__ Cholesky cholesky() const { return {normal(), rows_, scratch_}; }
+
+  template <bool kMagnitudes>
+  __device__ __forceinline__ Run<T> load_quad(int i, int j) const {
+    Run<T> quad = Run<T>::at(matrix()(i, j));
+    for (T& entry : quad.of) entry = kMagnitudes ? magnitude(entry) : entry;
+    return quad;
+  }
+
+  __device__ __forceinline__ static void meet() {
+    if constexpr (kInShared)
+      __syncthreads();
+    else
+      cooperative_groups::this_cluster().sync();
+  }
+
+  __device__ __forceinline__ void call_helpers(bool wanted) const {
+    if (!kInShared && threadIdx.x == 0) *wants_help_ = wanted;
+    meet();
+  }
+
+  __device__ __forceinline__ void form(const T* weight) const {
+    const auto cluster = cooperative_groups::this_cluster();
+    const int blocks = kInShared ? 1 : cluster.num_blocks();
+    const int warp = warp_id() * blocks + (kInShared ? 0 : cluster.block_rank());
+    QuadProduct<T, kOneWarp ? 2 : 4>::lower(
+        normal(), matrix(), rows_, columns_, warp, blocks * blockDim.x / 32,
+        [&](int j, T entry) { return entry * weight[j]; },
+        [&](int first, int j) {
+          const T own = j < rows_ ? weight[columns_ + j] : T(0);
+          Run<T> quad;
+          for (int i = 0; i < 4; ++i) quad.of[i] = first + i == j ? own : T(0);
+          return quad;
+        });
+  }
+
+  // It is long, and the solver calls it in several places.
+  __device__ __noinline__ static bool factor_apart(BlockNormalEquations self, const T* weight,
+                                                   T tolerance) {
+    __builtin_assume(__isShared(self.scratch_));
+    if constexpr (kInShared)
+      __builtin_assume(__isShared(self.a_)), __builtin_assume(__isShared(self.h_)),
+          __builtin_assume(__isShared(weight));
+    else
+      __builtin_assume(__isGlobal(self.a_)), __builtin_assume(__isGlobal(self.h_)),
+          __builtin_assume(__isGlobal(weight));
+    self.call_helpers(true);
+    self.form(weight);
+    meet();
+    const Cholesky cholesky = self.cholesky();
+    if (self.rows_) cholesky.factor(tolerance);
+    return __syncthreads_or(threadIdx.x < self.rows_ && cholesky.inverse_root(threadIdx.x) == 0);
+  }
+
   const int rows_, columns_;
-  const MatrixView<T> a_, h_;
-  const BlockCholesky<T, kOneWarp> cholesky_;
+  T *const a_, *const h_, *const scratch_;
+  int* const wants_help_;
 };
 
 }  // namespace lplb::dense

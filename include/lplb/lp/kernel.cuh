@@ -1,4 +1,8 @@
-// solve_lp's kernel: a block takes one program at a time, and stops when that is decided.
+// The kernel of linprog and solve_lp: a block takes one program at a time, and stops when that is
+// decided. solver.h has the method.
+//
+// A program that fits shared memory has all of its arrays there. Any other has a workspace, and a
+// cluster whose other blocks help with the normal matrix.
 #pragma once
 
 #include "lplb/common/block_team.cuh"
@@ -11,13 +15,13 @@ namespace lplb::lp {
 
 template <class T, bool kSmall, bool kInShared>
 struct BlockArrays {
-  using Normal = dense::BlockNormalEquations<T, kSmall, kInShared ? 1 : 8>;
-  static constexpr int kMostReduced = 6;  // values in one reduction
+  using Normal = dense::BlockNormalEquations<T, kSmall, kInShared>;
+  static constexpr int kMostReduced = 5;  // values in one reduction
 
-  LPLB_HOST_DEVICE BlockArrays(Arena& shared, Arena& large, const Program<T>& sizes)
+  LPLB_HOST_DEVICE BlockArrays(Arena& shared, Arena& large, const Batch<T>& batch)
       : team(shared, kMostReduced),
-        normal(shared, large, sizes.nc, sizes.nv),
-        state(large, sizes.nc, sizes.nv) {}
+        normal(shared, large, batch.rows(), batch.columns),
+        state(shared, large, batch.rows(), batch.columns) {}
 
   const BlockTeam team;
   Normal normal;
@@ -30,45 +34,61 @@ struct Params {
   Workspace workspace;
 };
 
-// Small programs have a kernel of their own, with constant strides and more registers a thread.
-constexpr int kSmallRows = 32, kSmallThreads = 128;
+// Small programs have a kernel of their own, with constant strides and several blocks at once.
+constexpr int kSmallRows = 32, kSmallColumns = 256, kSmallThreads = 128;
+
+// A normal matrix that fits shared memory has fewer rows, so its threads get more registers.
+constexpr int most_threads(bool in_shared) { return in_shared ? 256 : kMaxRows; }
 
 template <class T, bool kSmall, bool kInShared>
-__global__ __launch_bounds__(kSmall ? kSmallThreads : kMaxRows, kSmall ? 3 : 1)  //
+__global__ __launch_bounds__(kSmall ? kSmallThreads : most_threads(kInShared),
+                             kSmall ? 16 / sizeof(T) : 1)  //
     void lp_kernel(const __grid_constant__ Params<T> params) {
   using Arrays = BlockArrays<T, kSmall, kInShared>;
-  Arena shared(&shared_memory()),
-      global(params.workspace.memory + blockIdx.x * params.workspace.bytes);
-  Arrays arrays(shared, kInShared ? shared : global, params.batch.programs.first);
-  Solver<T, BlockTeam, typename Arrays::Normal> solver(arrays.team, arrays.normal, arrays.state,
-                                                       params.batch);
+  const int blocks = kInShared ? 1 : gridDim.x / params.workspace.blocks,
+            first = blockIdx.x / blocks;
+  Arena shared(&shared_memory()), global(params.workspace.memory + first * params.workspace.bytes);
+  Arrays arrays(shared, kInShared ? shared : global, params.batch);
   wait_for_previous_kernel();
-  for (int64_t index = blockIdx.x; index < params.batch.programs.count; index += gridDim.x) {
-    solver.solve(index);
+  if (blockIdx.x % blocks) return arrays.normal.help(arrays.state.direction.weights);
+  for (int64_t index = first; index < params.batch.count; index += params.workspace.blocks) {
+    Solver(arrays.team, arrays.normal, arrays.state, params.batch, index).solve();
     __syncthreads();
   }
+  arrays.normal.dismiss_helpers();
 }
 
 template <bool kSmall, class T>
 Footprint footprint(const Batch<T>& batch) {
-  return footprint_of<BlockArrays<T, kSmall, true>>(batch.programs.first);
+  return footprint_of<BlockArrays<T, kSmall, true>>(batch);
 }
 
 template <class T>
 Workspace workspace_for(const Batch<T>& batch, int multiprocessors) {
-  return footprint<false>(batch).workspace(batch.programs.count, multiprocessors);
+  return footprint<false>(batch).workspace(batch.count, multiprocessors);
 }
 
 template <class T>
-cudaError_t launch(const Batch<T>& batch, Workspace workspace, cudaStream_t stream) {
-  // A thread for each column, and a warp for each tile of the normal matrix, as far as they go.
-  const int strips = ceil_div(batch.programs.first.nc, 32);
-  const int warps = greatest(strips * (strips + 1), ceil_div(batch.programs.first.nv, 32));
-  Grid grid{workspace.blocks, least(32 * warps, kMaxRows), footprint<false>(batch).shared_bytes()};
+cudaError_t launch(const Batch<T>& batch, Workspace workspace, int multiprocessors,
+                   cudaStream_t stream) {
+  // A thread for each variable, and a warp for each tile of the normal matrix, as far as they go.
+  const int rows = batch.rows(), strips = ceil_div(rows, 32);
+  const int warps = greatest(strips * (strips + 1), ceil_div(rows + batch.columns, 32));
+  Grid grid{workspace.blocks, least(32 * warps, most_threads(!workspace.bytes)),
+            footprint<false>(batch).shared_bytes()};
   const Params<T> params{batch, workspace};
-  if (workspace.bytes) return lplb::launch<lp_kernel<T, false, false>>(grid, stream, params);
-  if (batch.programs.first.nc > kSmallRows || grid.threads > kSmallThreads)
+  if (workspace.bytes) {
+    // No block gets less than a tile for each warp, and the clusters still all run at once.
+    const int most = least<int64_t>(kMaxClusterBlocks, multiprocessors / 2 / workspace.blocks);
+    grid.cluster_blocks =
+        std::bit_floor<unsigned>(greatest(least(most, strips * (strips + 1) / 16), 1));
+    grid.blocks *= grid.cluster_blocks;
+    return lplb::launch<lp_kernel<T, false, false>>(grid, stream, params);
+  }
+  if (rows > kSmallRows || batch.columns > kSmallColumns)
     return lplb::launch<lp_kernel<T, false, true>>(grid, stream, params);
+  grid.threads =
+      least(32 * greatest(ceil_div(rows, 8), ceil_div(rows + batch.columns, 64)), kSmallThreads);
   grid.shared_bytes = footprint<true>(batch).shared_bytes();
   return lplb::launch<lp_kernel<T, true, true>>(grid, stream, params);
 }

@@ -1,4 +1,5 @@
-// The launcher of solve_lp's kernel, for float and double. One launch solves a whole batch.
+// The launcher of the kernel for general linear programs, for float and double. One launch solves a
+// whole batch.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -12,6 +13,7 @@ template <class T>
 Workspace workspace_for(const Batch<T>& batch, int multiprocessors);
 
 template <class T>
-cudaError_t launch(const Batch<T>& batch, Workspace workspace, cudaStream_t stream);
+cudaError_t launch(const Batch<T>& batch, Workspace workspace, int multiprocessors,
+                   cudaStream_t stream);
 
 }  // namespace lplb::lp

@@ -1,98 +1,149 @@
-// An iterate of the homogeneous self-dual embedding, and what it proves. Written for any Team.
+// An iterate of the homogeneous self-dual embedding, and how near it is to a solution. Any Team.
 //
-//   A x = b tau,   A^T y + z = c tau,   b.y - c.x = kappa,   with x, z, tau and kappa above 0.
+//   [A -I] v = 0,   [A -I]^T y + z_lower - z_upper = c tau,   dual objective - c.v = kappa,
 //
-// In the limit either tau > 0 and (x, y) / tau is optimal, or kappa > 0 and y or x is a
-// certificate.
+// with each bound's slack (v - lower tau, upper tau - v) and dual, and tau and kappa, above 0. In
+// the limit either tau > 0 and (v, y) / tau is optimal, or kappa > 0 and y or v is a certificate.
+// Invariant: the slacks agree with v, so the bounds have no residual.
 #pragma once
 
-#include "lplb/dense/pivot.h"
-#include "lplb/lp/problem.h"
 #include "lplb/lp/scaled_program.h"
 
 namespace lplb::lp {
 
 template <class T>
-struct Point {
-  LPLB_HOST_DEVICE Point(Arena& arena, int nc, int nv)
-      : x(arena.take<T>(nv)),
-        z(arena.take<T>(nv)),
-        y(arena.take<T>(nc)),
-        primal_residual(arena.take<T>(nc)),
-        dual_residual(arena.take<T>(nv)) {}
+struct Coordinate {
+  // A bound that is missing, or that fixes its variable, has a dual of 0.
+  struct Side {
+    T slack, dual;
+  };
 
+  // Calls `visit(side, its index, sign)`, where the slack moves by `sign` times the value.
+  template <class Visit>
+  LPLB_HOST_DEVICE void each_side(Visit visit) {
+    if (sides[0].dual > 0) visit(sides[0], 0, T(1));
+    if (sides[1].dual > 0) visit(sides[1], 1, T(-1));
+  }
+
+  // The least of the value and the slacks has the most correct digits, and sets the other two.
+  LPLB_HOST_DEVICE void reconcile(const Variable<T>& variable, T tau) {
+    const T none = INFINITY, width = (variable.upper - variable.lower) * tau;
+    const T below = sides[0].dual > 0 ? sides[0].slack : none;
+    const T above = sides[1].dual > 0 ? sides[1].slack : none;
+    if (variable.is_fixed()) {
+      value = variable.lower * tau;
+    } else if (magnitude(value) < least(below, above) / 2) {
+      sides[0].slack = value - variable.lower * tau, sides[1].slack = variable.upper * tau - value;
+    } else if (below < above) {
+      value = variable.lower * tau + below, sides[1].slack = width - below;
+    } else {
+      value = variable.upper * tau - above, sides[0].slack = width - above;
+    }
+  }
+
+  T value;
+  Side sides[2];
+  T residual;  // of the dual equation; the reduced cost of a fixed variable
+  T ray;       // kept while the solver looks for a feasible point
+};
+
+template <class T>
+struct Point {
+  LPLB_HOST_DEVICE Point(Arena& arena, int rows, int columns)
+      : at(arena.take<Coordinate<T>>(rows + columns)),
+        y(arena.take<T>(round_up(rows, 4))),
+        residual(arena.take<T>(rows)) {}
+
+  // As near to 0 as a slack of 1 allows, and with every product of a slack and its dual at 1.
   template <class Team>
   LPLB_HOST_DEVICE void start(const Team& team, const ScaledProgram<T>& program) {
-    team.each(program.nv, [&](int j) { x[j] = z[j] = 1; });
-    team.each(program.nc, [&](int i) { y[i] = 0; });
+    constexpr T kOutOfReach = 1 / kEpsilon<T> / kEpsilon<T>;
+    pairs = 0;
+    team.each(program.size, [&](int j) {
+      const Variable<T> v = program.variables[j];
+      const T margin = least((v.upper - v.lower) / 2, T(1));
+      const T value = at[j].value = least(greatest(T(0), v.lower + margin), v.upper - margin);
+      const auto side = [&](T distance) -> typename Coordinate<T>::Side {
+        if (v.is_fixed() || !(distance < kOutOfReach)) return {1, 0};
+        const T slack = greatest(distance, margin);
+        return pairs += 1, typename Coordinate<T>::Side{slack, reciprocal(slack)};
+      };
+      at[j].sides[0] = side(value - v.lower), at[j].sides[1] = side(v.upper - value);
+    });
+    team.each(round_up(program.rows, 4), [&](int i) { y[i] = 0; });
+    team.sums(pairs);
     tau = kappa = 1;
   }
 
-  T *const x, *const z, *const y;
-  T *const primal_residual, *const dual_residual;  // b tau - A x, and c tau - A^T y - z
+  LPLB_HOST_DEVICE T mu() const { return (products + tau * kappa) * reciprocal(pairs + 1); }
+
+  Coordinate<T>* const at;
+  T *const y, *const residual;  // the second is -[A -I] v
   T tau, kappa;
-  T mu;  // the mean of the products x z and tau kappa
+  T pairs, products;  // of slacks and duals: their number, and their sum
+  T largest_value;
 };
 
 // Each error is relative, and the larger of that of the scaled program and that of the caller's.
 template <class T>
 struct Errors {
-  T of_solution, of_infeasibility, of_ray;
+  T primal, dual, gap;
   T objective;  // of the scaled program
-  T b_y, c_x;
-
-  LPLB_HOST_DEVICE Status verdict(T tolerance) const {
-    if (of_solution <= tolerance) return kOptimal;
-    if (of_infeasibility <= tolerance) return kInfeasible;
-    return of_ray <= tolerance ? kUnbounded : kUndecided;
-  }
+  bool lags;    // whether the residuals cost the objective far more than the products do
 };
 
-// Also sets the point's residuals and mu.
+// Also sets the point's residuals and sums. `work` has room for the columns. Up to `most_rounding`
+// of a residual may be put down to rounding.
 template <class T, class Team, class Normal>
 LPLB_HOST_DEVICE Errors<T> measure(const Team& team, Normal& normal, const ScaledProgram<T>& p,
-                                   Point<T>& point) {
-  const T tau = point.tau, per_a = 1 / p.a_size;
-  const T b_ratio = p.b_unit / p.b_size, c_ratio = p.c_unit / p.c_size;
-  T primal = 0, dual = 0, a_x = 0, a_y = 0;
-  T b_y = 0, c_x = 0, b_y_terms = 0, c_x_terms = 0, x_z = 0, slack = 0;
-  normal.multiply(point.x, [&](int i, T sum) {
-    const T residual = point.primal_residual[i] = p.b[i] * tau - sum, term = p.b[i] * point.y[i];
-    primal = greatest(primal, magnitude(residual) * greatest(T(1), p.row_unit[i] * b_ratio));
-    a_x = greatest(a_x, magnitude(sum) * greatest(T(1), p.row_unit[i] * per_a / c_ratio));
-    b_y += term, b_y_terms += magnitude(term), slack += magnitude(point.y[i] * residual);
-  });
-  normal.multiply_transposed(point.y, [&](int j, T sum) {
-    const T residual = point.dual_residual[j] = p.c[j] * tau - sum - point.z[j],
-            term = p.c[j] * point.x[j];
-    dual = greatest(dual, magnitude(residual) * greatest(T(1), p.column_unit[j] * c_ratio));
-    a_y = greatest(a_y, sum * greatest(T(1), p.column_unit[j] * per_a / b_ratio));
-    c_x += term, c_x_terms += magnitude(term), x_z += point.x[j] * point.z[j];
-    slack += magnitude(point.x[j] * residual);
-  });
-  team.maxima(primal, dual, a_x, a_y);
-  team.sums(b_y, c_x, b_y_terms, c_x_terms, x_z, slack);
-  point.mu = (x_z + tau * point.kappa) / (p.nv + 1);
-  if (!is_finite(point.mu + b_y + c_x + slack)) return {INFINITY, INFINITY, INFINITY};
-
-  // The terms of the gap can cancel while the objective is still off by each of them.
-  const T rounding = 16 * dense::kPivotTolerance<T>;
-  slack = greatest(slack - rounding * (b_y_terms + c_x_terms) * tau, T(0));
-  const T gap = greatest(magnitude(c_x - b_y), (x_z + slack) / tau);
-  // An objective near 0 is held against 1, here or on the caller's scale, whichever is less.
-  const T objective_size = greatest(magnitude(c_x), tau * least(T(1), 1 / p.b_unit / p.c_unit));
-  // A certificate must be more than the rounding of its terms. While tau is not small, it may
-  // still be a large solution.
-  const auto certificate = [&](T violation, T value, T terms) -> T {
-    const bool counts = value > rounding * terms && tau <= T(0.01) * point.kappa;
-    return counts ? violation / value : T(INFINITY);
+                                   Point<T>& point, T* work, T most_rounding) {
+  const T tau = point.tau;
+  const T c_ratio = p.cost_unit * reciprocal(p.c_size);
+  T primal = 0, dual = 0, largest_value = 0, largest_y = 0;
+  T objective = 0, terms = 0, products = 0, loss = 0;
+  const auto measure_dual = [&](int j, T product) {
+    const Variable<T> v = p.variables[j];
+    Coordinate<T>& at = point.at[j];
+    T residual = v.cost * tau - product;
+    at.each_side([&](auto side, int, T sign) {
+      residual -= sign * side.dual, products += side.slack * side.dual;
+    });
+    at.residual = residual, objective += v.cost * at.value, terms += magnitude(v.cost * at.value);
+    largest_value = greatest(largest_value, magnitude(at.value));
+    if (v.is_fixed()) return;
+    const T stricter = j < p.columns ? greatest(T(1), c_ratio * reciprocal(v.unit)) : 1;
+    dual = greatest(dual, magnitude(residual) * stricter), loss += magnitude(at.value * residual);
   };
-  return {greatest(greatest(primal, dual) / tau, gap / objective_size),
-          certificate(a_y, b_y, b_y_terms),
-          certificate(a_x, -c_x, c_x_terms),
-          c_x / tau,
-          b_y,
-          c_x};
+  team.each(p.columns, [&](int j) { work[j] = point.at[j].value; });
+  normal.multiply(work, [&](int i, T sum) {
+    const int j = p.columns + i;
+    const T residual = point.residual[i] = point.at[j].value - sum, y = point.y[i];
+    primal = greatest(primal, magnitude(residual) * p.row_weight(p.variables[j]));
+    loss += magnitude(y * residual), largest_y = greatest(largest_y, magnitude(y));
+    measure_dual(j, -y);
+  });
+  normal.multiply_transposed(point.y, measure_dual);
+  team.maxima(primal, dual, largest_value, largest_y);
+  team.sums(objective, terms, products, loss);
+  point.products = products, point.largest_value = largest_value;
+  if (!is_finite(objective + products + loss)) return {INFINITY, INFINITY, INFINITY, 0};
+
+  // No residual can be less than the rounding of a solution that is far larger than the data.
+  constexpr int kRoundings = sizeof(T) == 4 ? 4 : 256;
+  const auto beyond_rounding = [&](T error, T size) {
+    return greatest(error - least(kRoundings * kEpsilon<T> * size, most_rounding * tau), T(0));
+  };
+  const T per_tau = reciprocal(tau);
+  const T grown = least(greatest(largest_value * per_tau, T(1)), p.widest);
+  // The parts of the gap can cancel while the objective is still off by each of them.
+  const T gap = (products + loss) * per_tau;
+  // An objective near 0 is held against 1, here or on the caller's scale, whichever is less.
+  const T one = least(T(1), reciprocal(p.value_unit) * reciprocal(p.cost_unit));
+  return {beyond_rounding(primal, largest_value) * per_tau * reciprocal(grown),
+          beyond_rounding(dual, largest_y) * per_tau,
+          greatest(gap - 2 * kEpsilon<T> * terms, T(0)) *
+              reciprocal(greatest(magnitude(objective), tau * one)),
+          objective * per_tau, loss > 16 * products};
 }
 
 }  // namespace lplb::lp

@@ -1,4 +1,4 @@
-// What solve_lp is given, on either device.
+// What the solver of general linear programs is given, on either device.
 #pragma once
 
 #include "lplb/common/programs.h"
@@ -8,24 +8,45 @@ namespace lplb::lp {
 // As in scipy.optimize.linprog.
 enum Status : int32_t { kOptimal, kIterationLimit, kInfeasible, kUnbounded, kTrouble, kUndecided };
 
+// An array for each program of a batch. A stride of 0 shares one among all. It may be null.
 template <class T>
-struct Results {
-  T *x, *y, *objective;
-  int32_t *status, *iterations;
+struct PerProgram {
+  T* data;
+  int64_t stride;
+
+  LPLB_HOST_DEVICE T* operator[](int64_t index) const { return data + index * stride; }
 };
 
+// The rows a x <= b, or else a x = b. `a` is stored row by row.
+template <class T>
+struct Rows {
+  int count;
+  PerProgram<const T> a, b;
+  PerProgram<T> marginals;
+};
+
+// Without values, the lower bounds are 0 and the upper ones infinite.
+template <class T>
+struct Bounds {
+  PerProgram<const T> values;
+  PerProgram<T> marginals;
+};
+
+// min c.x, subject to both kinds of rows and of bounds.
 template <class T>
 struct Batch {
-  Programs<T> programs;
-  Results<T> results;  // contiguous
-  T tolerance;
+  int64_t count;
+  int columns;
+  PerProgram<const T> c;
+  Rows<T> inequalities, equations;
+  Bounds<T> lower, upper;
+  PerProgram<T> x;
+  T* objective;
+  int32_t *status, *iterations;
+  T tolerance, smoothing;  // the second is 0 for the optimum itself
   int max_iterations;
 
-  LPLB_HOST_DEVICE Results<T> results_of(int64_t index) const {
-    const auto [x, y, objective, status, iterations] = results;
-    return {x + index * programs.first.nv, y + index * programs.first.nc, objective + index,
-            status + index, iterations + index};
-  }
+  LPLB_HOST_DEVICE int rows() const { return inequalities.count + equations.count; }
 };
 
 }  // namespace lplb::lp

@@ -1,1 +1,1 @@
-"""Any small linear program in standard form."""
+"""Any small linear program."""

@@ -1,8 +1,4 @@
-"""The derivatives of solve_lp.
-
-The objective's follow from x and y alone. Those of x and y, and so the objective's second ones, are
-those of the vertex: A x = b and Aᵀy = c stay true on the columns where x is positive.
-"""
+"""Registers the derivatives of linprog and solve_lp, which sensitivity.py works out."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,77 +6,106 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import lplb_ext.lp.ops  # noqa: F401 (defines the op)
+import lplb_ext.lp.ops  # noqa: F401 (defines the ops)
 from lplb_ext._derivatives import Arguments, batch_first, register_derivatives
 from lplb_ext._library import Context, library
+from lplb_ext.lp.sensitivity import Program, Sensitivity, Solution
 
 
-def _times(A: Tensor, v: Tensor) -> Tensor:
-    """With no matmul, autocast has nothing to change."""
-    return (A * v.unsqueeze(-2)).sum(-1)
+def _or_zeros(tensors: Sequence[Tensor | None], like: Sequence[Tensor]) -> list[Tensor]:
+    return [torch.zeros_like(x) if t is None else t for t, x in zip(tensors, like, strict=False)]
 
 
-def _outer(u: Tensor, v: Tensor) -> Tensor:
-    return u.unsqueeze(-1) * v.unsqueeze(-2)
+def _summed(
+    gradients: Sequence[Tensor], given: Arguments, ctx: Context
+) -> tuple[Tensor | None, ...]:
+    triples = zip(gradients, given, ctx.needs_input_grad, strict=False)
+    return tuple(of.sum_to_size(tensor.shape) if needed else None for of, tensor, needed in triples)
 
 
-class _Solution:
-    """A program that is not optimal counts as zeros, so it cannot spoil what a batch shares."""
-
-    def __init__(self, given: Arguments, results: Sequence[Tensor]) -> None:
-        self.A, _, self.c = given[:3]
-        self.is_optimal = (results[3] == 0).unsqueeze(-1)
-        self.x, self.y = map(self.masked, results[:2])
-
-    def masked(self, vector: Tensor) -> Tensor:
-        return vector.where(self.is_optimal, 0)
-
-    def inverse_of_basis(self) -> Tensor:
-        """(..., NV, NC). A pseudo-inverse, since rows may be dependent."""
-        x, A = self.x, self.A.where(self.is_optimal.unsqueeze(-1), 0)
-        slack, size = self.c - _times(A.mT, self.y), self.c.abs() + _times(A.mT.abs(), self.y.abs())
-        is_basic = x * size.amax(-1, keepdim=True) >= slack * x.amax(-1, keepdim=True)
-        # Autocast leaves float64 alone, and under torch.func it cannot be turned off from here.
-        basis = A.where(is_basic.unsqueeze(-2), 0).double()
-        rounding = torch.finfo(A.dtype).eps * max(A.shape[-2:])
-        inverse: Tensor = torch.linalg.pinv(basis, rtol=rounding).to(A.dtype)
-        return inverse.where(is_basic.unsqueeze(-1), 0)
+def _stacked(first: Tensor, second: Tensor, core_dims: int) -> Tensor:
+    """One's rows after the other's."""
+    batch = torch.broadcast_shapes(first.shape[:-core_dims], second.shape[:-core_dims])
+    return torch.cat([t.expand(*batch, *t.shape[-core_dims:]) for t in (first, second)], -core_dims)
 
 
-def _gradient(
+def _program(tensors: Sequence[Tensor]) -> Program:
+    c, A_ub, b_ub, A_eq, b_eq, lower, upper = tensors[:7]
+    return Program(c, _stacked(A_ub, A_eq, 2), _stacked(b_ub, b_eq, 1), lower, upper)
+
+
+def _solution(results: Sequence[Tensor]) -> Solution:
+    return Solution(results[0], torch.cat(list(results[4:6]), -1), *results[6:])
+
+
+def _of_linprog(given: Arguments, results: Sequence[Tensor]) -> tuple[Sensitivity, list[int]]:
+    """And the numbers of both kinds of rows."""
+    rows = [marginals.shape[-1] for marginals in results[4:6]]
+    return Sensitivity(_program(given), _solution(results), results[2], rows[0], given[9]), rows
+
+
+def _linprog_gradient(
     ctx: Context, given: Arguments, results: Sequence[Tensor], *of_results: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    at, (of_x, of_y, of_objective, *_) = _Solution(given, results), of_results
-    weight = 0 if of_objective is None else at.masked(of_objective.unsqueeze(-1))
-    of_b, of_c = weight * at.y, weight * at.x
-    of_a = -_outer(of_b, at.x) if ctx.needs_input_grad[0] else None
-    if of_x is not None or of_y is not None:
-        inverse = at.inverse_of_basis()
-        by_x = torch.zeros_like(at.y) if of_x is None else _times(inverse.mT, at.masked(of_x))
-        by_y = torch.zeros_like(at.x) if of_y is None else _times(inverse, at.masked(of_y))
-        of_b, of_c = of_b + by_x, of_c + by_y
-        of_a = None if of_a is None else of_a - _outer(by_x, at.x) - _outer(at.y, by_y)
-    pairs = zip((of_a, of_b, of_c), given, strict=False)
-    return tuple(None if of is None else of.sum_to_size(tensor.shape) for of, tensor in pairs)
+    sensitivity, rows = _of_linprog(given, results)
+    is_wanted = any(of is not None for of in (of_results[0], *of_results[4:]))
+    of_solution = _solution(_or_zeros(of_results, results)) if is_wanted else None
+    of = sensitivity.gradient(of_results[1], of_solution, any(ctx.needs_input_grad[1:4:2]))
+    (A_ub, A_eq), (b_ub, b_eq) = of.A.split(rows, -2), of.b.split(rows, -1)
+    return _summed((of.c, A_ub, b_ub, A_eq, b_eq, of.lower, of.upper), given, ctx)
 
 
-def _tangent(
+def _linprog_tangent(
     ctx: Context, given: Arguments, results: Sequence[Tensor], *tangents: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    at = _Solution(given, results)
-    dA, db, dc = (
-        torch.zeros_like(g) if t is None else t for t, g in zip(tangents, given, strict=False)
+    sensitivity, rows = _of_linprog(given, results)
+    of_objective, of = sensitivity.tangent(_program(_or_zeros(tangents, given)))
+    return of.x, of_objective, None, None, *of.rows.split(rows, -1), of.lower, of.upper
+
+
+def _of_standard_form(given: Arguments, results: Sequence[Tensor]) -> Sensitivity:
+    (A, b, c), (x, y, _, status, _) = given[:3], results
+    # The objective's first derivatives do not depend on the reduced costs.
+    reduced, zeros = (c - (A * y.unsqueeze(-1)).sum(-2)).detach(), torch.zeros_like(x)
+    program = Program(c, A, b, zeros, zeros + torch.inf)
+    return Sensitivity(program, Solution(x, y, reduced, zeros), status, 0, None)
+
+
+def _solve_lp_gradient(
+    ctx: Context, given: Arguments, results: Sequence[Tensor], *of_results: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    of_solution = None
+    if any(of is not None for of in of_results[:2]):
+        of_solution = Solution(
+            *_or_zeros((*of_results[:2], None, None), (*results[:2], *[results[0]] * 2))
+        )
+    of = _of_standard_form(given, results).gradient(
+        of_results[2], of_solution, ctx.needs_input_grad[0]
     )
-    primal, dual = at.masked(db - _times(dA, at.x)), at.masked(dc - _times(dA.mT, at.y))
-    of_objective = (at.y * primal).sum(-1) + (at.x * at.masked(dc)).sum(-1)
-    inverse = at.inverse_of_basis()
-    return _times(inverse, primal), _times(inverse.mT, dual), of_objective, None, None
+    return _summed((of.A, of.b, of.c), given, ctx)
 
 
-def _mapped(_: object, dims: Sequence[int | None], *given: Any) -> tuple[object, object]:  # noqa: ANN401
-    programs = batch_first(given[:3], dims, (2, 1, 1))
-    return torch.ops.lplb.solve_lp.default(*programs, *given[3:]), (0,) * 5
+def _solve_lp_tangent(
+    ctx: Context, given: Arguments, results: Sequence[Tensor], *tangents: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    A, b, c = _or_zeros(tangents, given)
+    still = torch.zeros_like(c)
+    of_objective, of = _of_standard_form(given, results).tangent(Program(c, A, b, still, still))
+    return of.x, of.rows, of_objective, None, None
 
 
-register_derivatives("solve_lp", _gradient, _tangent, detached_for_backward=(0, 1))
-torch.library.register_vmap("lplb::solve_lp", _mapped, lib=library)
+def _register_vmap(name: str, core_dims: Sequence[int], results: int) -> None:
+    def mapped(_: object, dims: Sequence[int | None], *given: Any) -> tuple[object, object]:  # noqa: ANN401
+        tensors, options = given[: len(core_dims)], given[len(core_dims) :]
+        op = getattr(torch.ops.lplb, name).default
+        return op(*batch_first(tensors, dims, core_dims), *options), (0,) * results
+
+    torch.library.register_vmap(f"lplb::{name}", mapped, lib=library)
+
+
+register_derivatives("linprog", _linprog_gradient, _linprog_tangent)
+register_derivatives(
+    "solve_lp", _solve_lp_gradient, _solve_lp_tangent, detached_for_backward=(0, 1)
+)
+_register_vmap("linprog", (1, 2, 1, 2, 1, 1, 1), 8)
+_register_vmap("solve_lp", (2, 1, 1), 5)

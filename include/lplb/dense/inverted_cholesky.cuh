@@ -1,0 +1,105 @@
+// Blocked Cholesky by one block, for many solves with one matrix.
+//
+// Each diagonal block of the factor is replaced by the transpose of its inverse. A solve is then
+// products alone, with no chain of 32 steps in a block, and a little less exact than
+// BlockCholesky's. Invariant: the matrix is padded with zeros to whole blocks, so no solve needs a
+// mask.
+#pragma once
+
+#include "lplb/dense/block_cholesky.cuh"
+#include "lplb/dense/quad_product.cuh"
+
+namespace lplb::dense {
+
+// Stored by columns, with a quad_stride(). The rest is as for BlockCholesky.
+template <class T, bool kOneWarp>
+class InvertedCholesky : public BlockCholesky<T, kOneWarp> {
+  using Base = BlockCholesky<T, kOneWarp>;
+  using Base::column, Base::h_, Base::kBlock, Base::n_;
+
+ public:
+  using Base::Base, Base::inverse_root;
+
+  __device__ __forceinline__ void factor(T tolerance) const {
+    Base::eliminate(
+        tolerance, [&](int k0, T floor) { invert_block(k0, floor); },
+        [](MatrixView<T> trailing, MatrixView<T> panel, int rows) {
+          QuadProduct<T>::subtract(trailing, panel, rows, kBlock);
+        });
+  }
+
+  // Warp b finds the unknowns of block b, and the warps that come later take those away.
+  __device__ __forceinline__ void solve(T* v) const {
+    const int own = warp_id(), blocks = kOneWarp ? 1 : ceil_div(n_, kBlock), t = threadIdx.x;
+    T* const known = Base::solution();
+    T rest = t < n_ ? v[t] : T(0);
+#pragma unroll
+    for (int is_back = 0; is_back < 2; ++is_back) {
+#pragma unroll 1
+      for (int step = 0; step < blocks; ++step) {
+        const int block = is_back ? blocks - 1 - step : step, j0 = kBlock * block;
+        const bool waits = !kOneWarp && (is_back ? own < block : block < own && own < blocks);
+        Line line = {};  // unset, it would count as alive through the caller's loops, and spill
+        if (own == block) {
+          line = load_line(t, j0, !is_back);
+          column(is_back)[lane_id()] = rest;
+          __syncwarp();
+          rest = dot(line, column(is_back));
+          if (!kOneWarp) known[t] = rest;
+        } else if (waits) {
+          line = load_line(t, j0, is_back);
+        }
+        if (!kOneWarp) __syncthreads();
+        if (waits) rest -= dot(line, known + j0);
+      }
+    }
+    if (t < n_) v[t] = rest;
+    __syncthreads();
+  }
+
+ private:
+  using Line = Run<T, kBlock>;
+
+  // From `first` on, in row or column i.
+  __device__ __forceinline__ Line load_line(int i, int first, bool is_column) const {
+    if (is_column) return Line::at(h_(first, i));
+    Line line;
+#pragma unroll
+    for (int j = 0; j < kBlock; ++j) line.of[j] = h_(i, first + j);
+    return line;
+  }
+
+  __device__ __forceinline__ static T dot(const Line& line, const T* vector) {
+    const Line other = Line::at(*vector);
+    T sums[4] = {};
+#pragma unroll
+    for (int j = 0; j < kBlock; ++j) sums[j % 4] += line.of[j] * other.of[j];
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  }
+
+  // A lane starts with its whole symmetric row. Past its own pivot, the very same updates turn that
+  // into its column of the inverse, times minus the pivot.
+  __device__ __forceinline__ void invert_block(int k0, T floor) const {
+    const MatrixView<T> block = h_.from(k0, k0);
+    const int i = lane_id();
+    const Line below = Line::at(block(0, i));
+    T row[kBlock], diagonal = block(i, i), scale = 0;
+#pragma unroll
+    for (int j = 0; j < kBlock; ++j) row[j] = j < i ? block(i, j) : below.of[j];
+    __syncwarp();
+#pragma unroll
+    for (int k = 0; k < kBlock; ++k) {
+      if (k % 4 == 0 && k0 + k >= n_) break;
+      const T root = __shfl_sync(kFullWarp, inverse_root_of(i == k ? diagonal : T(1), floor), k);
+      column(k)[i] = row[k] *= i == k ? T(0) : root;
+      diagonal -= row[k] * row[k];
+      block(i, k) = i == k ? root : row[k] * scale;
+      if (i == k) inverse_root(k0 + k) = root, scale = -root * root;
+      __syncwarp();
+#pragma unroll
+      for (int j = k + 1; j < kBlock; ++j) row[j] -= row[k] * column(k)[j];
+    }
+  }
+};
+
+}  // namespace lplb::dense

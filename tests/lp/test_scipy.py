@@ -1,0 +1,53 @@
+"""SciPy's own tests of `linprog`, on ours."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import OptimizeResult
+from scipy.optimize.tests import test_linprog as scipy_tests
+from scipy.sparse import issparse
+
+import lplb_ext
+
+ABOUT_SCIPY = {
+    "test_callback",
+    "test_disp",
+    "test_integrality_without_highs",
+    "test_unknown_options",
+    "test_sparse_constraints",  # which of its methods take sparse matrices
+}
+NAMES = sorted({n for n in vars(scipy_tests.LinprogCommonTests) if n[:5] == "test_"} - ABOUT_SCIPY)
+MESSAGES = {0: "Optimization terminated successfully."}
+
+
+def as_scipys(device):
+    """Only the forms of the result and of the errors differ."""
+
+    def linprog(c, A_ub=None, b_ub=None, A_eq=None, b_eq=None, bounds=(0, None), **more):
+        A_ub, A_eq = (A.toarray() if issparse(A) else A for A in (A_ub, A_eq))
+        max_iters = (more.get("options") or {}).get("maxiter", 100)
+        try:
+            with torch.device(device):
+                found = lplb_ext.linprog(c, A_ub, b_ub, A_eq, b_eq, bounds, max_iters=max_iters)
+        except RuntimeError as error:
+            raise ValueError(error) from error
+        x, status = found.x.cpu().numpy(), int(found.status)
+        slack, con = (
+            [] if A is None else b - np.array(A) @ x for A, b in ((A_ub, b_ub), (A_eq, b_eq))
+        )
+        figures = {"fun": found.fun.item(), "nit": int(found.nit), "slack": slack, "con": con}
+        message = MESSAGES.get(status, "")
+        return OptimizeResult(x=x, status=status, success=status == 0, message=message, **figures)
+
+    return linprog
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_common(device, monkeypatch, request, name):
+    if name == "test_bug_8973_2":
+        reason = "every x <= -2 is optimal, and it asks for the vertex"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+    monkeypatch.setattr(scipy_tests, "linprog", as_scipys(device))
+    tests = scipy_tests.LinprogCommonTests()
+    tests.method, tests.options = "highs", {"presolve": False}
+    getattr(tests, name)()
