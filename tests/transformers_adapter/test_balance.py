@@ -66,7 +66,7 @@ def check_generating_training_and_saving(device, folder):
         model.save_pretrained(folder / kind)
         dist.barrier()
         saved, report = transformers.AutoModelForCausalLM.from_pretrained(
-            folder / kind, output_loading_info=True
+            folder / kind, output_loading_info=True, use_kernels=False
         )
         assert not any(report.values())
         assert_close(saved.state_dict(), plain.state_dict(), 1e-4)

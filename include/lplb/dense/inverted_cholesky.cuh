@@ -20,12 +20,22 @@ class InvertedCholesky : public BlockCholesky<T, kOneWarp> {
  public:
   using Base::Base, Base::inverse_root;
 
-  __device__ __forceinline__ void factor(T tolerance) const {
+  // `update(rows)` has subtract_panel() done, by this block or with others, and ends with a
+  // barrier.
+  template <class Update>
+  __device__ __forceinline__ void factor(T tolerance, Update update) const {
     Base::eliminate(
         tolerance, [&](int k0, T floor) { invert_block(k0, floor); },
-        [](MatrixView<T> trailing, MatrixView<T> panel, int rows) {
-          QuadProduct<T>::subtract(trailing, panel, rows, kBlock);
-        });
+        [&](MatrixView<T>, MatrixView<T>, int rows) { update(rows); });
+  }
+
+  // One warp's part of the update of the last `rows` rows.
+  __device__ __forceinline__ void subtract_panel(int rows, int warp, int warps) const {
+    const MatrixView<T> trailing = h_.from(n_ - rows, n_ - rows);
+    QuadProduct<T>::lower(
+        trailing, trailing.from(0, -kBlock), rows, kBlock, warp, warps,
+        [](int, T entry) { return -entry; },
+        [&](int i, int j) { return Run<T>::at(trailing(i, j)); });
   }
 
   // Warp b finds the unknowns of block b, and the warps that come later take those away.

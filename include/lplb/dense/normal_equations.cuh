@@ -2,7 +2,7 @@
 // functions.
 //
 // The matrices are in shared memory, or else in global memory. There the other blocks of a cluster
-// help to form the normal matrix, and do nothing else.
+// help with the products that form and factor the normal matrix, and do nothing else.
 // Every function of the first block starts and ends with a barrier, and all its threads call it.
 #pragma once
 
@@ -24,7 +24,7 @@ class BlockNormalEquations {
         a_(large.take<T>(stride() * columns)),
         h_(large.take<T>(quad_stride(padded_rows()) * padded_rows())),
         scratch_(shared.take<T>(Cholesky::scratch_size(rows))),
-        wants_help_(large.take<int>(1)) {}
+        job_(large.take<int>(1)) {}
 
   __device__ __forceinline__ MatrixView<T> matrix() const { return {a_, 1, stride()}; }
 
@@ -96,11 +96,14 @@ class BlockNormalEquations {
 
   // For the cluster's other blocks. It returns once the first block has called dismiss_helpers().
   __device__ __forceinline__ void help(const T* weight) const {
-    for (meet(); *wants_help_; meet()) form(weight), meet();
+    for (meet(); *job_ != kNoJob; meet()) work_on(*job_, weight);
   }
-  __device__ __forceinline__ void dismiss_helpers() const { call_helpers(false); }
+  __device__ __forceinline__ void dismiss_helpers() const { call_helpers(kNoJob); }
 
  private:
+  // Any other job is to update that many last rows.
+  static constexpr int kNoJob = 0, kForm = -1;
+
   using Cholesky = InvertedCholesky<T, kOneWarp>;
 
   LPLB_HOST_DEVICE int padded_rows() const { return kOneWarp ? 32 : round_up(rows_, 32); }
@@ -124,17 +127,25 @@ class BlockNormalEquations {
       cooperative_groups::this_cluster().sync();
   }
 
-  __device__ __forceinline__ void call_helpers(bool wanted) const {
-    if (!kInShared && threadIdx.x == 0) *wants_help_ = wanted;
+  __device__ __forceinline__ void call_helpers(int job) const {
+    if (!kInShared && threadIdx.x == 0) *job_ = job;
     meet();
   }
 
-  __device__ __forceinline__ void form(const T* weight) const {
+  __device__ __forceinline__ void work_on(int job, const T* weight) const {
     const auto cluster = cooperative_groups::this_cluster();
-    const int blocks = kInShared ? 1 : cluster.num_blocks();
+    const int blocks = kInShared ? 1 : cluster.num_blocks(), warps = blocks * blockDim.x / 32;
     const int warp = warp_id() * blocks + (kInShared ? 0 : cluster.block_rank());
+    if (job == kForm)
+      form(weight, warp, warps);
+    else
+      cholesky().subtract_panel(job, warp, warps);
+    meet();
+  }
+
+  __device__ __forceinline__ void form(const T* weight, int warp, int warps) const {
     QuadProduct<T, kOneWarp ? 2 : 4>::lower(
-        normal(), matrix(), rows_, columns_, warp, blocks * blockDim.x / 32,
+        normal(), matrix(), rows_, columns_, warp, warps,
         [&](int j, T entry) { return entry * weight[j]; },
         [&](int first, int j) {
           const T own = j < rows_ ? weight[columns_ + j] : T(0);
@@ -154,17 +165,20 @@ class BlockNormalEquations {
     else
       __builtin_assume(__isGlobal(self.a_)), __builtin_assume(__isGlobal(self.h_)),
           __builtin_assume(__isGlobal(weight));
-    self.call_helpers(true);
-    self.form(weight);
-    meet();
+    self.call_helpers(kForm), self.work_on(kForm, weight);
     const Cholesky cholesky = self.cholesky();
-    if (self.rows_) cholesky.factor(tolerance);
+    const auto update = [&](int rows) {
+      __builtin_assume(rows > 0);
+      if (!kInShared) self.call_helpers(rows);
+      self.work_on(rows, weight);
+    };
+    if (self.rows_) cholesky.factor(tolerance, update);
     return __syncthreads_or(threadIdx.x < self.rows_ && cholesky.inverse_root(threadIdx.x) == 0);
   }
 
   const int rows_, columns_;
   T *const a_, *const h_, *const scratch_;
-  int* const wants_help_;
+  int* const job_;
 };
 
 }  // namespace lplb::dense

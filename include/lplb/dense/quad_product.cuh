@@ -58,15 +58,6 @@ struct QuadProduct {
       job -= jobs;
     }
   }
-
-  // Takes panel panel^T from `result`. Ends with a barrier.
-  __device__ __forceinline__ static void subtract(MatrixView<T> result, MatrixView<T> panel,
-                                                  int rows, int depth) {
-    lower(
-        result, panel, rows, depth, warp_id(), blockDim.x / 32, [](int, T entry) { return -entry; },
-        [&](int i, int j) { return Run<T>::at(result(i, j)); });
-    __syncthreads();
-  }
 };
 
 }  // namespace lplb::dense

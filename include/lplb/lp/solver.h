@@ -63,6 +63,7 @@ class Solver {
     // A smoothed point's duals grow with the smoothing, and may be far above the costs.
     const T most_rounding = smoothing > 0 ? T(0.01) : least(T(1e-5), 1000 * tolerance);
     T best = INFINITY, first_residual = 0, length = 1;
+    int patience = 8;
     bool is_first = true, centres = false;
     for (bool starts = true;;) {
       if (starts) point_.start(team_, p_);
@@ -91,8 +92,12 @@ class Solver {
       }
       centres |= mu <= 4 * product && residual <= greatest(first_residual / 100, tolerance);
       // Where no point is strictly inside the bounds, less residual would only mean larger duals.
-      length = centres ? newton_.centre_on(product, residual > tolerance / 2)
-                       : newton_.step(mu < 4096 * kEpsilon<T> || error < 1000 * tolerance);
+      // Smaller products would only make the equations harder for a primal residual that lags.
+      const bool waits = errors.lags && errors.primal >= errors.dual && point_.kappa < point_.tau &&
+                         patience-- > 0;
+      length = centres || waits
+                   ? newton_.centre_on(centres ? product : mu, residual > tolerance / 2 || !centres)
+                   : newton_.step(mu < 4096 * kEpsilon<T> || error < 1000 * tolerance);
       ++iterations_;
     }
   }

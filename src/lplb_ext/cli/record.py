@@ -38,6 +38,7 @@ def run(arguments: Namespace) -> None:
     model = library.AutoModelForCausalLM.from_pretrained(
         arguments.model,
         trust_remote_code=False,
+        use_kernels=False,  # which it would download
         dtype="auto" if has_gpu else torch.float32,  # most CPUs are slow at bfloat16
         device_map="auto" if has_gpu else None,
     )
