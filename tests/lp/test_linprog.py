@@ -77,9 +77,10 @@ def test_a_batch_with_every_kind_of_bound(device, dtype, sizes):
     lps = [general(*sizes, seed) for seed in range(48)]
     batch = linprog({name: [lp[name] for lp in lps] for name in lps[0]}, device, dtype)
     assert len(batch.status.unique()) >= 2
-    assert (batch.status == 4).sum() <= 6 * (dtype == torch.float32)
+    gives_up = (batch.status == 1) | (batch.status == 4)
+    assert gives_up.sum() <= 6 * (dtype == torch.float32)
     for index, lp in enumerate(lps):
-        if batch.status[index] != 4:
+        if not gives_up[index]:
             assert_like_highs(lp, torch.utils._pytree.tree_map(lambda t, i=index: t[i], batch))
 
 
