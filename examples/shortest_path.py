@@ -23,13 +23,13 @@ def grid() -> tuple[Tensor, Tensor]:
 
 def main() -> None:
     torch.manual_seed(0)
-    torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
-    A, b = grid()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    A, b = (part.to(device) for part in grid())
     ground = torch.randint(len(TRUE_COSTS), (2, MAPS, A.shape[1]))  # to learn from, and to test on
     lengths = 0.5 + torch.rand(ground.shape)
 
     def paths(costs: Tensor, maps: int, smoothing: float | None = None) -> Tensor:
-        c = costs[ground[maps]] * lengths[maps]
+        c = (costs[ground[maps]] * lengths[maps]).to(device)
         return lplb_ext.linprog(c, A_eq=A, b_eq=b, smoothing=smoothing).x
 
     seen, unseen = (paths(torch.tensor(TRUE_COSTS), maps) for maps in range(2))
