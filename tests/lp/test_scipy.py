@@ -45,7 +45,7 @@ def as_scipys(device):
 @pytest.mark.parametrize("name", NAMES)
 def test_common(device, monkeypatch, request, name):
     if name == "test_bug_8973_2":
-        reason = "every x <= -2 is optimal, and it asks for the vertex"
+        reason = "every x <= -2 is optimal; SciPy's interior point too gives -2 only by presolve"
         request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     monkeypatch.setattr(scipy_tests, "linprog", as_scipys(device))
     tests = scipy_tests.LinprogCommonTests()
