@@ -49,33 +49,32 @@ class Layer(NamedTuple):
         seen = 0
         for counts in batches:
             weights = seen, len(counts)
-            for method, quotas, copies in self._plans(counts):
-                phy2log = self.ours if method.startswith("placed") else self.base
-                crossing = (
-                    None
-                    if method == "filled"
-                    else crossing_slots(phy2log[None], counts.shape[1], self.cluster)
-                )
-                new = self._figures(quotas, copies, crossing)
+            for method, new in self._by_method(counts):
                 found[method] = combined([found.get(method, new), new], weights)
             seen += len(counts)
         return found
 
-    def _plans(self, counts: Tensor) -> Iterator[tuple[str, Tensor | None, float]]:
+    def _by_method(self, counts: Tensor) -> Iterator[tuple[str, Figures]]:
         ranks, experts = self.cluster.ranks, counts.shape[1]
-        yield "even", even_quotas(self.base, ranks, counts), 0
-        yield "barrier", barrier_quotas(self.base, ranks, counts), 0
-        yield "exact", exact_quotas(self.base, ranks, counts), 0
-        yield "placed_exact", exact_quotas(self.ours, ranks, counts), 0
+        of_base, of_ours = crossing_slots(
+            torch.stack([self.base, self.ours]), experts, self.cluster
+        )
+        yield "even", self._figures(even_quotas(self.base, ranks, counts), of_base)
+        yield "barrier", self._figures(barrier_quotas(self.base, ranks, counts), of_base)
+        yield "exact", self._figures(exact_quotas(self.base, ranks, counts), of_base)
+        yield "placed_exact", self._figures(exact_quotas(self.ours, ranks, counts), of_ours)
         if self.tile > 1:
-            yield "placed_tiles", exact_quotas(self.ours, ranks, counts, self.tile), 0
+            quotas = exact_quotas(self.ours, ranks, counts, self.tile)
+            yield "placed_tiles", self._figures(quotas, of_ours)
         if self.cluster.slots > experts:
             home, node = place_in_order(experts, self.cluster), ranks // self.cluster.nodes
             filler = Balancer(home, ranks, tile=self.tile, fill_empty=True, ranks_per_node=node)
             copies = (filler.place(counts) != home).sum().item() / len(counts)
-            yield "filled", filler.plan(counts).long(), copies
+            yield "filled", self._figures(filler.plan(counts).long(), None, copies)
 
-    def _figures(self, quotas: Tensor | None, copies: float, crossing: Tensor | None) -> Figures:
+    def _figures(
+        self, quotas: Tensor | None, crossing: Tensor | None, copies: float = 0
+    ) -> Figures:
         if quotas is None:
             return Figures(*[math.nan] * len(Figures._fields))
         left, time = imbalance(quotas, self.cluster.ranks), math.nan

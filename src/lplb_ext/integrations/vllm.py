@@ -15,7 +15,7 @@ from torch import Tensor
 from lplb_ext.balance.balancer import Balancer
 from lplb_ext.balance.checks import MAX_EXPERTS, MAX_RANKS
 from lplb_ext.balance.exchange import Counts
-from lplb_ext.balance.ops import OWN, SIGNED
+from lplb_ext.balance.ops import SIGNED
 from lplb_ext.integrations.hooks import (
     check_parameters,
     int_from_environment,
@@ -103,10 +103,10 @@ class _Route:
     def __call__(self, topk_ids: Tensor) -> Tensor:
         """As in vLLM, padding that has ids gets slots, and is only left out of the statistics."""
         balancer, state = self.balancer, self._state
-        own = balancer._count(topk_ids, None, signed=self.group is not None)
         if self.group is None:  # all ranks have these very picks, and must give them the same slots
-            slots = balancer._dispatch(topk_ids, Counts(own, OWN), 0, None)
+            slots: Tensor = balancer(topk_ids)
         else:
+            own = balancer._count(topk_ids, None, signed=True)
             counts = Counts(self.group.all_gather(own[None], dim=0), SIGNED)
             slots = balancer._dispatch(topk_ids, counts, self.group.rank_in_group, None)
         real = self._slots.count(slots, state.num_unpadded_tokens_tensors[self._micro_batch()])

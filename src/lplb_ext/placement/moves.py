@@ -36,12 +36,9 @@ def place_near(weight: Tensor, previous: Tensor, cluster: Cluster, max_moves: in
         )
         return phy2log, imbalance_on(weight[rows], phy2log, cluster)
 
-    def cost(layer: int, phy2log: Tensor, left: Tensor) -> tuple[bool, bool, float]:
+    def cost(layer: int, before: Tensor, phy2log: Tensor, left: Tensor) -> tuple[bool, bool, float]:
         moves = int((phy2log != previous[layer]).sum())
-        row = slice(layer, layer + 1)
-        is_refused = moves > max_moves or bool(
-            left > imbalance_on(weight[row], previous[row], cluster)
-        )
+        is_refused = moves > max_moves or bool(left > before)
         breaks_groups = bool(_breaks_groups(phy2log, experts, cluster))
         return is_refused, breaks_groups, float(max(left, goals[layer]) + price * moves)
 
@@ -53,7 +50,8 @@ def place_near(weight: Tensor, previous: Tensor, cluster: Cluster, max_moves: in
         if cluster.nodes > 1:
             starts.append(_regrouped(weight[layer], previous[row], cluster, float(goals[layer])))
         options = [(best[row], left[row]), *(repair(row, start) for start in starts)]
-        best[row] = min(options, key=lambda option: cost(layer, *option))[0]
+        before = imbalance_on(weight[row], previous[row], cluster)
+        best[row] = min(options, key=lambda option: cost(layer, before, *option))[0]
     result[loaded] = best
     return result
 
