@@ -1,16 +1,17 @@
 // cuDSS, loaded at run time, so that the rest of the package does without it.
 #pragma once
 
-#include <cudss.h>
 #include <dlfcn.h>
 
 #include <iterator>
 #include <stdexcept>
 #include <string>
 
+#include "sparse/abi.h"
+
 namespace lplb::sparse {
 
-inline void check(cudssStatus_t status, const char* phase, const std::string& cause = "") {
+inline void check(int status, const char* phase, const std::string& cause = "") {
   if (status == CUDSS_STATUS_SUCCESS) return;
   static const char* const kNames[] = {"SUCCESS",        "NOT_INITIALIZED", "ALLOC_FAILED",
                                        "INVALID_VALUE",  "NOT_SUPPORTED",   "EXECUTION_FAILED",
@@ -22,7 +23,7 @@ inline void check(cudssStatus_t status, const char* phase, const std::string& ca
                            name + (cause.empty() ? "" : ": " + cause));
 }
 
-// Never unloaded. The signatures and values used here are the same in 0.8 and 1.0.
+// Never unloaded.
 class Library {
   void* const handle_;
 
@@ -54,24 +55,8 @@ class Library {
     return dladdr(reinterpret_cast<void*>(GetProperty), &info) ? info.dli_fname : "";
   }
 
-#define LPLB_FUNCTION(name) decltype(&cudss##name) const name = decltype(name)(find(#name))
-  LPLB_FUNCTION(GetProperty);
-  LPLB_FUNCTION(Create);
-  LPLB_FUNCTION(Destroy);
-  LPLB_FUNCTION(SetStream);
-  LPLB_FUNCTION(SetThreadingLayer);
-  LPLB_FUNCTION(SetDeviceMemHandler);
-  LPLB_FUNCTION(ConfigCreate);
-  LPLB_FUNCTION(ConfigDestroy);
-  LPLB_FUNCTION(ConfigSet);
-  LPLB_FUNCTION(DataCreate);
-  LPLB_FUNCTION(DataDestroy);
-  LPLB_FUNCTION(DataGet);
-  LPLB_FUNCTION(DataSet);
-  LPLB_FUNCTION(MatrixCreateCsr);
-  LPLB_FUNCTION(MatrixCreateDn);
-  LPLB_FUNCTION(MatrixDestroy);
-  LPLB_FUNCTION(Execute);
+#define LPLB_FUNCTION(name, ...) int (*const name)(__VA_ARGS__) = decltype(name)(find(#name));
+  LPLB_CUDSS_FUNCTIONS(LPLB_FUNCTION)
 #undef LPLB_FUNCTION
 };
 

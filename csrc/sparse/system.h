@@ -28,7 +28,7 @@ Owned<Handle> own(Create create, Destroy destroy) {
 struct Matrix {
   int n, entries;
   Address offsets, columns, values;
-  int value_type, type;  // a cudaDataType_t and a cudssMatrixType_t
+  int value_type, type;  // a cudaDataType_t and a CUDSS_MTYPE
 };
 
 // All that cuDSS is told about a matrix. It needs no GPU.
@@ -38,33 +38,33 @@ class Description {
               bool hybrid_execution, bool hybrid_memory)
       : cudss(cudss),
         matrix_(matrix),
-        config(own<cudssConfig_t>(cudss.ConfigCreate, cudss.ConfigDestroy)) {
+        config(own<cudssConfig*>(cudss.ConfigCreate, cudss.ConfigDestroy)) {
     // Matching is on by default in 1.0. It would tie the analysis to the first values.
     set(CUDSS_CONFIG_MATCHING_ALG, CUDSS_MATCHING_ALG_NONE);
     if (pivots_globally) set(CUDSS_CONFIG_REORDERING_ALG, CUDSS_REORDERING_ALG_COLAMD);
     set(CUDSS_CONFIG_HYBRID_EXECUTE_MODE, int(hybrid_execution));
     set(CUDSS_CONFIG_HYBRID_MEMORY_MODE, int(hybrid_memory));
-    sparse = own<cudssMatrix_t>(
-        [&](cudssMatrix_t* made) {
+    sparse = own<cudssMatrix*>(
+        [&](cudssMatrix** made) {
           return cudss.MatrixCreateCsr(
               made, matrix.n, matrix.n, matrix.entries, pointer(matrix.offsets), nullptr,
-              pointer(matrix.columns), pointer(matrix.values), CUDSS_R_32I, CUDSS_R_32I,
-              value_type(), cudssMatrixType_t(matrix.type), CUDSS_MVIEW_FULL, CUDSS_BASE_ZERO);
+              pointer(matrix.columns), pointer(matrix.values), CUDA_R_32I, CUDA_R_32I,
+              matrix.value_type, matrix.type, CUDSS_MVIEW_FULL, CUDSS_BASE_ZERO);
         },
         cudss.MatrixDestroy);
   }
 
   template <class T>
-  void set(cudssConfigParam_t parameter, T value) const {
+  void set(int parameter, T value) const {
     check(cudss.ConfigSet(config.get(), parameter, &value, sizeof value), "set-up");
   }
 
   // Column by column, which is the only order that cuDSS takes.
-  Owned<cudssMatrix_t> dense(Address values, int64_t columns) const {
-    return own<cudssMatrix_t>(
-        [&](cudssMatrix_t* made) {
+  Owned<cudssMatrix*> dense(Address values, int64_t columns) const {
+    return own<cudssMatrix*>(
+        [&](cudssMatrix** made) {
           return cudss.MatrixCreateDn(made, matrix_.n, columns, matrix_.n, pointer(values),
-                                      value_type(), CUDSS_LAYOUT_COL_MAJOR);
+                                      matrix_.value_type, CUDSS_LAYOUT_COL_MAJOR);
         },
         cudss.MatrixDestroy);
   }
@@ -73,13 +73,12 @@ class Description {
 
  private:
   static void* pointer(Address address) { return reinterpret_cast<void*>(address); }
-  decltype(CUDSS_R_32F) value_type() const { return decltype(CUDSS_R_32F)(matrix_.value_type); }
 
   const Matrix matrix_;
 
  public:
-  Owned<cudssConfig_t> config;
-  Owned<cudssMatrix_t> sparse;
+  Owned<cudssConfig*> config;
+  Owned<cudssMatrix*> sparse;
 };
 
 struct Allocator {
@@ -98,15 +97,15 @@ class System {
         allocator_(std::move(allocator)),
         x_(description.dense(x, 1)),
         b_(description.dense(b, 1)),
-        handle_(own<cudssHandle_t>(cudss_.Create, cudss_.Destroy)) {
+        handle_(own<cudssContext*>(cudss_.Create, cudss_.Destroy)) {
     check(cudss_.SetStream(handle_.get(), reinterpret_cast<cudaStream_t>(stream)), "set-up");
-    const cudssDeviceMemHandler_t handler{this, allocate, free, "torch"};
+    const MemoryHandler handler{this, allocate, free, "torch"};
     check(cudss_.SetDeviceMemHandler(handle_.get(), &handler), "set-up");
     if (threading_layer)
       check(cudss_.SetThreadingLayer(handle_.get(), threading_layer->c_str()), "threading layer");
     data_ =
-        own<cudssData_t>([&](cudssData_t* made) { return cudss_.DataCreate(handle_.get(), made); },
-                         [this](cudssData_t data) { cudss_.DataDestroy(handle_.get(), data); });
+        own<cudssData*>([&](cudssData** made) { return cudss_.DataCreate(handle_.get(), made); },
+                        [this](cudssData* data) { cudss_.DataDestroy(handle_.get(), data); });
   }
   System(const System&) = delete;
 
@@ -142,17 +141,16 @@ class System {
   }
 
  private:
-  void execute(cudssPhase_t phase, const char* name, const Owned<cudssMatrix_t>& x,
-               const Owned<cudssMatrix_t>& b) {
+  void execute(int phase, const char* name, const Owned<cudssMatrix*>& x,
+               const Owned<cudssMatrix*>& b) {
     allocator_failure_.clear();
-    const cudssStatus_t status =
-        cudss_.Execute(handle_.get(), phase, description_.config.get(), data_.get(),
-                       description_.sparse.get(), x.get(), b.get());
+    const int status = cudss_.Execute(handle_.get(), phase, description_.config.get(), data_.get(),
+                                      description_.sparse.get(), x.get(), b.get());
     check(status, name, allocator_failure_);
   }
 
   template <class T>
-  T get(cudssDataParam_t parameter, const char* phase) const {
+  T get(int parameter, const char* phase) const {
     T value = 0;
     size_t written;
     check(cudss_.DataGet(handle_.get(), data_.get(), parameter, &value, sizeof value, &written),
@@ -186,9 +184,9 @@ class System {
   const Description& description_;
   const Allocator allocator_;
   std::string allocator_failure_;
-  const Owned<cudssMatrix_t> x_, b_;
-  const Owned<cudssHandle_t> handle_;
-  Owned<cudssData_t> data_;
+  const Owned<cudssMatrix*> x_, b_;
+  const Owned<cudssContext*> handle_;
+  Owned<cudssData*> data_;
 };
 
 }  // namespace lplb::sparse
