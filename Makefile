@@ -10,6 +10,7 @@ VLLM := $(VENV)/vllm
 PIP := $(BIN)/pip --disable-pip-version-check
 DATA_OPTION := $(if $(DATA),--data=$(DATA))
 NATIVE := $(shell find csrc include -type f)
+C_FAMILY := $(NATIVE) $(wildcard tests/*/*.cpp)
 # The build and torch.compile look for ninja on the PATH.
 export PATH := $(abspath $(BIN)):$(PATH)
 
@@ -18,7 +19,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 demo: install
 	$(BIN)/python examples/demo.py
 
-test: install $(VENV)/.sglang
+test: install $(VENV)/.cudss $(VENV)/.sglang
 	$(BIN)/python -m pytest $(DATA_OPTION)
 
 # vLLM needs another transformers than the other tests do. It gets the wheel, as a user's would.
@@ -30,7 +31,7 @@ test-vllm: wheel $(VLLM)/.created
 test-model: install
 	$(BIN)/python -m pytest tests/transformers_adapter/test_real_model.py --model=$(MODEL)
 
-bench: install
+bench: install $(VENV)/.cudss
 	$(BIN)/python -m benchmarks.solve_ipm $(DATA_OPTION)
 	$(BIN)/python -m benchmarks.layer $(DATA_OPTION)
 	$(BIN)/python -m benchmarks.balance $(DATA_OPTION)
@@ -56,13 +57,13 @@ check-kernels: install $(VENV)/.disassemblers
 lint: install $(VENV)/.linters
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(C_FAMILY)
 	$(BIN)/mypy
 
 format: $(VENV)/.linters
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/clang-format -i $(C_FAMILY)
 
 wheel: $(VENV)/.build-requirements
 	$(BIN)/python -m build --no-isolation --sdist --wheel
@@ -89,6 +90,11 @@ $(VENV)/.build-requirements: pyproject.toml $(VENV)/.created
 
 $(VENV)/.installed: $(VENV)/.build-requirements setup.py $(NATIVE) | compiler
 	$(PIP) install --no-warn-conflicts --no-build-isolation --editable '.[test]'
+	touch $@
+
+$(VENV)/.cudss: pyproject.toml | $(VENV)/.installed
+	$(PIP) install --quiet --no-warn-conflicts --group cudss-imports
+	$(PIP) install --quiet --no-deps 'nvidia-cudss-cu13==0.8.*'
 	touch $@
 
 # SGLang needs Python 3.11. Without it, its tests are skipped.

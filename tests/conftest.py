@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,18 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--data", type=Path, help="a folder of real data; see docs/development.md")
     parser.addoption("--model", help="a Hugging Face MoE model, for the test that needs a real one")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A GPU with less shared memory than an H100 refuses the largest placements, and no more."""
+    try:
+        return (yield)
+    except RuntimeError as error:
+        refusal = re.match(r"Balancer\.\w+: these sizes need more than the (\d+) KiB", str(error))
+        if refusal and int(refusal[1]) < 227:
+            pytest.skip(str(error))
+        raise
 
 
 @pytest.fixture(scope="session")

@@ -19,5 +19,6 @@ jobs:
       - name: Fail rather than skip the GPU tests
         run: .venv/bin/python -c "import lplb_ext; lplb_ext.warmup(30, 48)"
       - run: make test
+      - run: LPLB_SHARED_KIB=99 make test
       - run: make sanitize
       - run: make soak

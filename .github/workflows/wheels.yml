@@ -24,7 +24,7 @@ jobs:
       - name: Make room for torch's CUDA libraries
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: pipx run 'cibuildwheel>=3,<4' --only ${{ matrix.python }}-manylinux_x86_64
-      - name: Check for sm_90 code
+      - name: Check each GPU's code
         run: |
           pip install nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm
           PATH=$(python -c "import site; print(site.getsitepackages()[0])")/nvidia/cu13/bin:$PATH

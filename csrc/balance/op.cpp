@@ -21,7 +21,7 @@ template <class Arguments>
 void run(const Checks& checks, const Arguments& arguments, const Tensor& beside) {
   if (!beside.is_cuda()) return run_on_cpu(arguments);
   const CudaScope cuda(checks, beside);
-  cuda.check(launch(arguments, cuda.stream()));
+  cuda.check(launch(arguments, cuda.device(), cuda.stream()));
 }
 
 void check_integers(const Checks& checks, Argument argument) {

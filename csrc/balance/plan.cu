@@ -1,3 +1,3 @@
 #include "lplb/balance/plan_kernel.cuh"
 
-template cudaError_t lplb::balance::launch_plan<false>(const PlanArguments&, cudaStream_t);
+template cudaError_t lplb::balance::launch_plan<false>(const PlanArguments&, const Device&, cudaStream_t);

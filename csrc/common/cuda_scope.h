@@ -1,10 +1,11 @@
-// What a launch needs from torch: the right device and its current stream.
+// What a launch needs: the right device, its limits, and torch's current stream.
 #pragma once
 
 #include <cuda_runtime_api.h>
 #include <torch/csrc/stable/accelerator.h>
 
 #include "common/checks.h"
+#include "lplb/common/device.h"
 
 namespace lplb {
 
@@ -13,15 +14,15 @@ class CudaScope {
  public:
   CudaScope(const Checks& checks, const Tensor& tensor);
 
+  const Device& device() const;
   cudaStream_t stream() const;
-  int multiprocessors() const;
 
   // Raises an error that names the GPU.
   void check(cudaError_t error) const;
 
  private:
   const Checks& checks_;
-  const int device_;
+  const int index_;
   torch::stable::accelerator::DeviceGuard guard_;
 };
 

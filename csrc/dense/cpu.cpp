@@ -40,13 +40,13 @@ void substitute(Lower lower, InverseDiagonal inverse_diagonal, B b, MatrixView<T
 // them. A system without columns has one empty tile.
 template <class T, class MakeVisit>
 void for_each_tile(const Systems<T>& systems, MakeVisit make_visit) {
-  const int64_t tiles = greatest<int64_t>(ceil_div(systems.k, kTileColumns), 1);
+  const int64_t tiles = max<int64_t>(ceil_div(systems.k, kTileColumns), 1);
   const int64_t grain = ceil_div(1 << 14, systems.n * systems.n);
   torch::stable::parallel_for(0, systems.count * tiles, grain, [&](int64_t begin, int64_t end) {
     auto visit = make_visit();
     for (int64_t job = begin; job < end; ++job) {
       const int64_t first = job % tiles * kTileColumns;
-      visit(job / tiles, first, int(least<int64_t>(systems.k - first, kTileColumns)));
+      visit(job / tiles, first, int(min<int64_t>(systems.k - first, kTileColumns)));
     }
   });
 }

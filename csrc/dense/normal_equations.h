@@ -32,7 +32,7 @@ class CpuNormalEquations {
   void multiply(const T* v, Take take) {
     std::ranges::fill(sums_, T(0));
     for (int j = 0; kMagnitudes && j < columns_; ++j)
-      for (int i = 0; i < rows_; ++i) sums_[i] += magnitude(a_(i, j)) * v[j];
+      for (int i = 0; i < rows_; ++i) sums_[i] += fabs(a_(i, j)) * v[j];
     for (int j = 0; !kMagnitudes && j < columns_; j += 4) {
       T factors[4];
       four_of(v, j, factors);

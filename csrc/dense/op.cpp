@@ -84,7 +84,7 @@ Tensor solve_triangular(Tensor a, Tensor b, bool upper, bool unit_diagonal) {
     }
     if (!a.is_cuda()) return solve_on_cpu(systems);
     const CudaScope cuda(kChecks, a);
-    cuda.check(launch(systems, cuda.stream()));
+    cuda.check(launch(systems, cuda.device(), cuda.stream()));
   });
   return call.x;
 }
@@ -98,9 +98,9 @@ std::tuple<Tensor, Tensor> solve_spd_ex(Tensor a, Tensor b) {
     const SpdSystems<T> systems{given, write<int32_t>(info)};
     if (!a.is_cuda()) return solve_on_cpu(systems);
     const CudaScope cuda(kChecks, a);
-    Workspace workspace = workspace_for(systems, cuda.multiprocessors());
+    Workspace workspace = workspace_for(systems, cuda.device());
     const auto memory = allocate(a, workspace);
-    cuda.check(launch(systems, workspace, cuda.stream()));
+    cuda.check(launch(systems, workspace, cuda.device(), cuda.stream()));
   });
   return {call.x, info};
 }

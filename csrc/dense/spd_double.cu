@@ -2,7 +2,7 @@
 
 namespace lplb::dense {
 
-template Workspace workspace_for(const SpdSystems<double>&, int);
-template cudaError_t launch(const SpdSystems<double>&, Workspace, cudaStream_t);
+template Workspace workspace_for(const SpdSystems<double>&, const Device&);
+template cudaError_t launch(const SpdSystems<double>&, Workspace, const Device&, cudaStream_t);
 
 }  // namespace lplb::dense

@@ -2,7 +2,7 @@
 
 namespace lplb::dense {
 
-template Workspace workspace_for(const SpdSystems<float>&, int);
-template cudaError_t launch(const SpdSystems<float>&, Workspace, cudaStream_t);
+template Workspace workspace_for(const SpdSystems<float>&, const Device&);
+template cudaError_t launch(const SpdSystems<float>&, Workspace, const Device&, cudaStream_t);
 
 }  // namespace lplb::dense

@@ -1,3 +1,3 @@
 #include "lplb/dense/triangular_kernel.cuh"
 
-template cudaError_t lplb::dense::launch(const TriangularSystems<float>&, cudaStream_t);
+template cudaError_t lplb::dense::launch(const TriangularSystems<float>&, const Device&, cudaStream_t);

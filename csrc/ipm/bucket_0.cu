@@ -1,3 +1,3 @@
 #include "lplb/ipm/bucket_kernel.cuh"
 
-template cudaError_t lplb::ipm::launch_bucket<0>(const Batch<float>&, cudaStream_t);
+template cudaError_t lplb::ipm::launch_bucket<0>(const Batch<float>&, const Device&, cudaStream_t);

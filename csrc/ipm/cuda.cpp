@@ -1,5 +1,4 @@
 // Picks solve_ipm's kernel.
-#include <algorithm>
 #include <utility>
 
 #include "common/cuda_scope.h"
@@ -22,13 +21,16 @@ void solve_on_cuda(const Checks& checks, const Batch<float>& batch, const Tensor
   constexpr auto kLaunchers = bucket_launchers(std::make_index_sequence<kBuckets.size()>());
   const CudaScope cuda(checks, beside);
   const int nc = batch.first.nc, nv = batch.first.nv;
-  for (size_t i = 0; i < kBuckets.size(); ++i)
-    if (nc <= kBuckets[i].nc && nv <= kBuckets[i].nv)
-      return cuda.check(kLaunchers[i](batch, cuda.stream()));
+  const Device& device = cuda.device();
+  for (size_t i = 0; i < kBuckets.size(); ++i) {
+    if (nc > kBuckets[i].nc || nv > kBuckets[i].nv) continue;
+    const cudaError_t error = kLaunchers[i](batch, device, cuda.stream());
+    if (error != kTooLittleShared) return cuda.check(error);
+  }
 
-  const int64_t blocks = std::min<int64_t>(batch.count, cuda.multiprocessors());
-  const Tensor workspace = allocate(beside, {blocks, tiled_workspace(nc)}, ScalarType::Float);
-  cuda.check(launch_tiled(batch, blocks, write<float>(workspace), cuda.stream()));
+  Workspace workspace = large_workspace(batch, device);
+  const auto memory = allocate(beside, workspace);
+  cuda.check(launch_large(batch, workspace, device, cuda.stream()));
 }
 
 }  // namespace lplb::ipm

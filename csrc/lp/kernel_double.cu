@@ -2,7 +2,7 @@
 
 namespace lplb::lp {
 
-template Workspace workspace_for(const Batch<double>&, int);
-template cudaError_t launch(const Batch<double>&, Workspace, int, cudaStream_t);
+template Workspace workspace_for(const Batch<double>&, const Device&);
+template cudaError_t launch(const Batch<double>&, Workspace, const Device&, cudaStream_t);
 
 }  // namespace lplb::lp

@@ -2,7 +2,7 @@
 
 namespace lplb::lp {
 
-template Workspace workspace_for(const Batch<float>&, int);
-template cudaError_t launch(const Batch<float>&, Workspace, int, cudaStream_t);
+template Workspace workspace_for(const Batch<float>&, const Device&);
+template cudaError_t launch(const Batch<float>&, Workspace, const Device&, cudaStream_t);
 
 }  // namespace lplb::lp

@@ -20,7 +20,7 @@ struct Options {
         max_iterations(max_iters) {
     if (!(0 < tolerance && tolerance < 1))
       checks.fail("tol is ", tolerance, ", but needs to be above 0 and below 1");
-    if (mu && !(0 < float(*mu) && is_finite(float(*mu))))
+    if (mu && !(0 < float(*mu) && isfinite(float(*mu))))
       checks.fail("smoothing is ", *mu, ", but needs to be above 0 and finite");
     checks.in_range("max_iters", max_iters, 0, kMaxIterations);
   }
@@ -55,9 +55,9 @@ void solve(const Checks& checks, Batch<T> batch, const Options& options, const R
   batch.max_iterations = options.max_iterations;
   if (!results.x.is_cuda()) return solve_on_cpu(batch);
   const CudaScope cuda(checks, results.x);
-  Workspace workspace = workspace_for(batch, cuda.multiprocessors());
+  Workspace workspace = workspace_for(batch, cuda.device());
   const auto memory = allocate(results.x, workspace);
-  cuda.check(launch(batch, workspace, cuda.multiprocessors(), cuda.stream()));
+  cuda.check(launch(batch, workspace, cuda.device(), cuda.stream()));
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> solve_lp(Tensor a, Tensor b, Tensor c,
@@ -84,7 +84,7 @@ int checked_rows(const Checks& checks, Argument a, Argument b, int64_t columns) 
   checks.last_size(a, columns, "one column for each entry of c");
   const int64_t rows = a.tensor.size(a.tensor.dim() - 2);
   checks.last_size(b, rows, "one value for each row of its matrix");
-  return least<int64_t>(rows, 1 << 29);
+  return min<int64_t>(rows, 1 << 29);
 }
 
 auto linprog(Tensor c, Tensor a_ub, Tensor b_ub, Tensor a_eq, Tensor b_eq, Tensor lower,

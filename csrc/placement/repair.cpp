@@ -25,7 +25,7 @@ struct Change {
 };
 
 template <class T, class Key>
-std::vector<T> least(std::vector<T> items, size_t count, Key key) {
+std::vector<T> first_by(std::vector<T> items, size_t count, Key key) {
   count = std::min(count, items.size());
   std::ranges::partial_sort(items, items.begin() + count, {}, key);
   items.resize(count);
@@ -122,13 +122,13 @@ class Search {
       if (is_hot(slot) && now_.share(slot) > kNoLoad) hot.push_back(slot);
       if (now_.is_spare(slot)) spare.push_back(slot);
     }
-    hot = least(hot, 4 * tries, [&](int slot) { return std::pair(-now_.share(slot), slot); });
+    hot = first_by(hot, 4 * tries, [&](int slot) { return std::pair(-now_.share(slot), slot); });
     if (hot.empty()) return {};
     // Where few copies may cross, the coldest slots of other nodes are of no use.
     const bool may_cross = crossing_ < repair_.max_crossing;
     for (int slot = 0; slot < slots(); ++slot)
       if (!is_hot(slot) && (may_cross || !crosses(held(hot[0]), slot))) cold.push_back(slot);
-    cold = least(cold, 8 * tries,
+    cold = first_by(cold, 8 * tries,
                  [&](int slot) { return std::tuple(load_at(slot), now_.share(slot), slot); });
 
     // A relay copies a hot expert to a cold rank whose own expert leaves for a spare slot.
@@ -149,7 +149,7 @@ class Search {
           swaps.push_back({from, kEmpty, to, moved * (gap - moved)});
       }
     const auto idlest = [&](int slot) { return std::tuple(now_.share(slot), load_at(slot), slot); };
-    for (const int via : least(spare, tries, idlest))
+    for (const int via : first_by(spare, tries, idlest))
       for (const int to : cold)
         if (now_.rank_of(via) != now_.rank_of(to))
           relays.push_back({hot[0], via, to, -load_at(to) - now_.share(to) - now_.share(via)});

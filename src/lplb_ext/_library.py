@@ -14,6 +14,8 @@ _Fake = TypeVar("_Fake", bound=Callable[..., object])
 
 torch.ops.load_library(str(Path(__file__).with_name("_ops.abi3.so")))
 library = torch.library.Library("lplb", "DEF")
+library.define("_architectures() -> int[]")
+library.define("_check_driver() -> ()")
 
 
 def op(schema: str, *tags: torch.Tag, differentiable: bool = True) -> Callable[[_Fake], _Fake]:

@@ -10,17 +10,17 @@ from tests.judge.loads import Case
 X_TOLERANCE = 2e-3
 
 
-def balancing_problem(nc, nv, seed=0, groups=None):
-    """A balancing LP of exactly this shape. Needs nv >= nc + groups + 2."""
+def balancing_problem(nc, nv, seed=0, splits=None):
+    """A balancing LP of exactly this shape. Needs nv >= nc + splits + 2."""
     rng = np.random.default_rng(seed)
-    groups = min(nc // 2, (nv - nc - 2) // 2) if groups is None else groups
-    ranks = nc - groups
+    splits = min(nc // 2, (nv - nc - 2) // 2) if splits is None else splits
+    ranks = nc - splits
     copies = nv - ranks - 2
-    split = np.concatenate(
-        [np.repeat(np.arange(groups), 2), rng.integers(groups, size=copies - 2 * groups)]
+    shared = np.concatenate(
+        [np.repeat(np.arange(splits), 2), rng.integers(splits, size=copies - 2 * splits)]
     )
     slots = (copies // ranks + 4) * ranks
-    phy2log = rng.permutation(np.concatenate([split, groups + np.arange(slots - copies)]))
+    phy2log = rng.permutation(np.concatenate([shared, splits + np.arange(slots - copies)]))
     counts = rng.integers(50, 150, size=phy2log.max() + 1) * np.bincount(phy2log)
     lp = build_lp(Case(phy2log, ranks, counts))
     assert lp[0].shape == (nc, nv)

@@ -11,7 +11,7 @@ from tests.ipm.problems import balancing_problem, stacked, tensors
 from tests.judge.barrier import affine_scaling, rotated
 
 ops = torch.ops.lplb
-small_and_tiled = pytest.mark.parametrize("shape", [(30, 48), (140, 220)], ids=str)
+small_and_large = pytest.mark.parametrize("shape", [(30, 48), (140, 220)], ids=str)
 
 
 def problem(device, shape=(30, 48), seed=0):
@@ -28,7 +28,7 @@ def assert_same_solution(x, expected):
 
 
 @pytest.mark.parametrize("name", ["solve_ipm", "solve_ipm_ex", "_solve_ipm_into"])
-@small_and_tiled
+@small_and_large
 def test_opcheck(device, name, shape):
     A, b, c = batch_of(2, device, shape)
     extra = (5, torch.zeros_like(c)) if name == "_solve_ipm_into" else ()
@@ -52,7 +52,7 @@ def test_one_compiled_graph_serves_every_shape(device):
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-@small_and_tiled
+@small_and_large
 def test_reduce_overhead(device, shape):
     compiled = torch.compile(lplb_ext.solve_ipm, fullgraph=True, mode="reduce-overhead")
     for seed in range(4):
@@ -60,7 +60,7 @@ def test_reduce_overhead(device, shape):
         assert_same_solution(compiled(*lp), ops.solve_ipm(*lp))
 
 
-@small_and_tiled
+@small_and_large
 def test_graph_capture(cuda, shape):
     inputs = problem(cuda, shape)
     graph = torch.cuda.CUDAGraph()
@@ -73,7 +73,7 @@ def test_graph_capture(cuda, shape):
         assert_same_solution(x, ops.solve_ipm(*inputs))
 
 
-@small_and_tiled
+@small_and_large
 def test_runs_on_the_current_stream_and_does_not_wait(cuda, shape):
     A, b, c = problem(cuda, shape)
     late, stream = torch.zeros_like(A), torch.cuda.Stream()
@@ -138,7 +138,7 @@ def test_broadcasting(device, a_batch, c_batch):
     assert_same_solution(x, ops.solve_ipm(*(t.contiguous() for t in full)))
 
 
-@small_and_tiled
+@small_and_large
 @pytest.mark.parametrize("batch", [(0,), (2, 0)])
 def test_an_empty_batch(device, shape, batch):
     A, b, c = problem(device, shape)

@@ -15,9 +15,10 @@ from tests.ipm.problems import (
     stacked,
     with_feasible_start,
 )
-from tests.judge.barrier import affine_scaling, rotated
+from tests.judge.barrier import affine_scaling, build_lp, rotated
+from tests.judge.loads import Case
 
-# The last entry is the largest balancing LP that the tiled kernel keeps in shared memory.
+# The last entry is the largest balancing LP that the large kernel keeps in shared memory.
 EDGES = sorted(
     {
         (nc + more_rows, nv + more_columns)
@@ -31,7 +32,7 @@ ONE_PER_KERNEL = [*buckets(), (173, 260)]
 each_kernel = pytest.mark.parametrize("shape", ONE_PER_KERNEL, ids=str)
 
 
-def groups_of(a):
+def splits_of(a):
     return int((a[:, -2] == 0).sum())
 
 
@@ -51,7 +52,7 @@ def test_dense(device, shape):
 def test_expert_rows_scaled(device, shape):
     a, b, c = balancing_problem(*shape)
     scale = np.ones(len(b))
-    scale[: groups_of(a)] = np.geomspace(0.01, 100, groups_of(a)) * (-1) ** np.arange(groups_of(a))
+    scale[: splits_of(a)] = np.geomspace(0.01, 100, splits_of(a)) * (-1) ** np.arange(splits_of(a))
     assert_matches_float64((a * scale[:, None], b * scale, c), device)
 
 
@@ -60,7 +61,7 @@ def test_expert_rows_scaled(device, shape):
 def test_expert_rows_out_of_order(device, shape, among):
     a, b, c = balancing_problem(*shape)
     order = np.arange(len(b))
-    np.random.default_rng(0).shuffle(order[: groups_of(a) if among == "experts" else None])
+    np.random.default_rng(0).shuffle(order[: splits_of(a) if among == "experts" else None])
     assert_matches_float64((a[order], b[order], c), device)
 
 
@@ -91,7 +92,7 @@ def peak_in_an_expert_row(a):
 
 
 def copy_on_no_rank(a):
-    a[groups_of(a) :, 0] = 0
+    a[splits_of(a) :, 0] = 0
 
 
 def empty_column(a):
@@ -99,7 +100,7 @@ def empty_column(a):
 
 
 def tiny_entry(a):
-    a[: groups_of(a), 0] *= 1e-25
+    a[: splits_of(a), 0] *= 1e-25
 
 
 @each_kernel
@@ -130,22 +131,42 @@ def test_a_row_of_zeros(device, shape, where):
 
 
 @pytest.mark.parametrize(
-    ("nc", "nv", "groups"),
+    ("nc", "nv", "splits"),
     [
         (16, 18, 0),  # no spare slots
         (128, 130, 0),
         (24, 56, 23),  # one rank
         (9, 200, 1),  # one expert in nearly every slot
         (64, 104, 1),  # every pair of ranks is linked
-        (161, 320, 1),
-        (162, 320, 1),  # one rank more than the tiled kernel's shared memory takes
+        (129, 320, 1),
+        (200, 320, 1),  # more linked ranks than the large kernel's shared memory takes
         (136, 320, 128),
-        (137, 320, 129),  # one group more
+        (137, 320, 129),  # one split more
     ],
 )
 @pytest.mark.sanitize
-def test_extreme_numbers_of_groups(device, nc, nv, groups):
-    assert_matches_float64(balancing_problem(nc, nv, groups=groups), device)
+def test_extreme_numbers_of_splits(device, nc, nv, splits):
+    assert_matches_float64(balancing_problem(nc, nv, splits=splits), device)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("ranks", [1, 8, 9, 16, 17, 24, 25, 32, 33, 48, 49, 64, 65, 96, 97, 128])
+def test_each_size_of_the_ranks_system(device, ranks):
+    """One expert has a copy on every rank, so that none is lone."""
+    phy2log = np.stack([np.zeros(ranks, int), *(1 + np.arange(2 * ranks).reshape(2, -1))], axis=1)
+    phy2log[-1, -1] = 0
+    counts = np.random.default_rng(0).integers(50, 150, 2 * ranks) * np.bincount(phy2log.ravel())
+    assert_matches_float64(build_lp(Case(phy2log.ravel(), ranks, counts)), device, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(("nc", "nv"), [(96, 120), (128, 160), (173, 207)])
+@pytest.mark.sanitize
+def test_any_values_and_costs_in_lone_ranks(device, nc, nv):
+    a, b, c = balancing_problem(nc, nv, splits=10)
+    rng = np.random.default_rng(0)
+    c[:-2] = rng.uniform(0, 0.002, nv - 2)
+    lp = with_feasible_start(a * rng.uniform(0.98, 1.02, a.shape), b, c)
+    assert_matches_float64(lp, device, tolerance=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ class Assigner {
     LPLB_ROLLED
     for (int at = split.begin; at < split.end; ++at) {
       const Edge edge = c_.edges[at];
-      const uint32_t quota = quotas_[edge.slot()], kept = least(quota, kept_[at]);
+      const uint32_t quota = quotas_[edge.slot()], kept = min(quota, kept_[at]);
       if (edge.rank() <= a_.rank) share.shift -= kept;
       if (edge.rank() == a_.rank) share.kept = kept, share.own_slot = edge.slot();
       kept_[at] = all_kept += kept, queued_[at] = all_queued += quota - kept;
@@ -84,7 +84,7 @@ class Assigner {
     const Share share = shares_[index];
     if (ordinal < share.kept) return share.own_slot;
     const Split split = c_.splits[index];
-    const uint32_t place = least(ordinal + share.shift, queued_[split.end - 1] - 1);
+    const uint32_t place = min(ordinal + share.shift, queued_[split.end - 1] - 1);
     const auto is_past = [&](int at) { return place < queued_[at]; };
     return c_.edges[first_where(split.begin, split.end - 1, is_past)].slot();
   }
@@ -127,8 +127,8 @@ class Assigner {
     };
     const bool holds = next < split.end && c_.edges[next].rank() == sender;
     const uint32_t kept_before = before(kept_, next), kept_after = before(kept_, next + holds);
-    const uint32_t first = greatest(begin - kept_before, before(queued_, at));
-    const uint32_t last = least(end - kept_after, queued_[at]);
+    const uint32_t first = max(begin - kept_before, before(queued_, at));
+    const uint32_t last = min(end - kept_after, queued_[at]);
     return (at == next ? kept_after - kept_before : 0) + (last > first ? last - first : 0);
   }
 

@@ -5,8 +5,8 @@
 // no sort.
 //
 // A "split" is an expert that several ranks hold, and an "edge" joins it to one of them. A rank
-// that has an edge is "linked", and its number among those is its "node". Of two copies on one rank
-// only the first is used: a second would move no load and halve a matrix product.
+// that has an edge is "linked", and its number among those is its "vertex". Of two copies on one
+// rank only the first is used: a second would move no load and halve a matrix product.
 #pragma once
 
 #include "lplb/balance/inputs.h"
@@ -58,8 +58,8 @@ struct Copies {
         experts(arena.take<Expert>(shape.experts)),
         splits(arena.take<Split>(shape.max_splits())),
         edges(arena.take<Edge>(shape.max_edges())),
-        node_of(arena.take<uint16_t>(shape.ranks)),
-        rank_of_node(arena.take<uint16_t>(shape.ranks)) {}
+        vertex_of(arena.take<uint16_t>(shape.ranks)),
+        rank_of_vertex(arena.take<uint16_t>(shape.ranks)) {}
 
   // The first of a split's edges whose rank is at least `rank`, or their end.
   LPLB_HOST_DEVICE int edge_from(Split split, int rank) const {
@@ -80,7 +80,7 @@ struct Copies {
   Expert* experts;
   Split* splits;  // in the order of their experts
   Edge* edges;
-  uint16_t *node_of, *rank_of_node;
+  uint16_t *vertex_of, *rank_of_vertex;
 };
 
 // The functions that take a Team stand in the order of their use, and need barriers between them.
@@ -168,9 +168,9 @@ class CopiesBuilder {
   }
 
   LPLB_HOST_DEVICE void number_rank(int rank) const {
-    const int node = count_below(is_linked_, rank);
-    if (is_linked(rank)) c_.node_of[rank] = node, c_.rank_of_node[node] = rank;
-    if (rank == c_.shape.ranks - 1) c_.sizes->linked = node + is_linked(rank);
+    const int vertex = count_below(is_linked_, rank);
+    if (is_linked(rank)) c_.vertex_of[rank] = vertex, c_.rank_of_vertex[vertex] = rank;
+    if (rank == c_.shape.ranks - 1) c_.sizes->linked = vertex + is_linked(rank);
   }
 
   LPLB_HOST_DEVICE uint32_t* holders_of(int expert) const { return holders_ + expert * words_; }
@@ -185,11 +185,11 @@ class CopiesBuilder {
   LPLB_HOST_DEVICE static int count_words(const uint32_t* set, int words) {
     int count = 0;
     LPLB_ROLLED
-    for (int word = 0; word < words; ++word) count += count_bits(set[word]);
+    for (int word = 0; word < words; ++word) count += popcount(set[word]);
     return count;
   }
   LPLB_HOST_DEVICE static int count_below(const uint32_t* set, unsigned index) {
-    return count_words(set, index / 32) + count_bits(set[index / 32] & ~(~0u << index % 32));
+    return count_words(set, index / 32) + popcount(set[index / 32] & ~(~0u << index % 32));
   }
 
   const Copies c_;

@@ -5,9 +5,8 @@
 // clearing beforehand. With peers, it writes to their inboxes instead.
 #pragma once
 
-#include <cooperative_groups.h>
-
 #include "lplb/balance/inbox.cuh"
+#include "lplb/common/cluster.cuh"
 #include "lplb/common/launch.cuh"
 #include "lplb/common/reduce.cuh"
 
@@ -107,12 +106,11 @@ __global__ __launch_bounds__(kThreads) void count_kernel(
   }
 
   if (gridDim.x > 1) {
-    const auto cluster = cooperative_groups::this_cluster();
-    cluster.sync();
+    Cluster::sync();
     if (blockIdx.x > 0)
       for (int expert = threadIdx.x; expert < experts; expert += kThreads)
-        atomicAdd(cluster.map_shared_rank(histogram + expert, 0), histogram[expert]);
-    cluster.sync();
+        atomicAdd(Cluster::in_block(0, histogram + expert), histogram[expert]);
+    Cluster::sync();
     if (blockIdx.x > 0) return;
   } else {
     __syncthreads();

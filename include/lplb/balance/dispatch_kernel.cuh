@@ -1,5 +1,5 @@
 // Placing, planning and assigning in one launch. The blocks are one cluster, and each makes the
-// same plan.
+// same plan in its own shared memory, and writes the slots of its own stretch of the picks.
 //
 // Half of a block indexes the placement while the other half adds up the counts. Then the first
 // warps plan, while the others do all of assigning that needs no quotas. To fill empty slots, the
@@ -57,10 +57,10 @@ class BlockDispatcher {
       ids.visit([&](auto* given) { ordinals_.assign(planner_.copies, assigner_, given, first); });
     if (writes_traffic()) {
       block.each(shape_.slots, [&](int slot) { assigner_.write_sent(counts(), slot); });
-      each_from_the_end<kDispatchThreads, kDispatchThreads>(
-          shape_.slots, [&](int i) { assigner_.write_received(i); });
+      each_from_the_end<kDispatchThreads>(shape_.slots,
+                                          [&](int i) { assigner_.write_received(i); });
     }
-    ClusterBarrier::wait();  // no block may end while another still reads its counts
+    Cluster::wait();  // no block may end while another still reads its counts
   }
 
  private:
@@ -101,13 +101,13 @@ class BlockDispatcher {
       planner_.plan.add_unsplit(CountingTeam(), planner_.copies, planner_.builder);
     __syncthreads();
     if (!kFills || !is_given)
-      if (PlanningTeam::holds_this_warp()) ClusterBarrier::arrive_with_no_news();
+      if (PlanningTeam::holds_this_warp()) Cluster::arrive_with_no_news();
   }
 
   // Several threads share an expert's rows.
   __device__ __forceinline__ void sum_counts() const {
     const CountingTeam team;
-    const unsigned experts = shape_.experts, parts = max(kHalf / experts, 1);
+    const unsigned experts = shape_.experts, parts = max(kHalf / experts, 1u);
     const uint32_t call = params_.peers.own ? Inbox::calls(params_.peers) : 0;
     team.each(parts * experts, [&](unsigned job) {
       ColumnSum sum{int(job % experts), int(job / experts), int(parts)};
@@ -139,8 +139,8 @@ class BlockDispatcher {
 
   __device__ __forceinline__ void find_shares() const {
     PlanningTeam().each(planner_.copies.sizes->splits, [&](int i) { assigner_.find_share(i); });
-    ClusterBarrier::wait();
-    ClusterBarrier::arrive_with_no_news();
+    Cluster::wait();
+    Cluster::arrive_with_no_news();
   }
 
   template <class Id>
@@ -153,7 +153,7 @@ class BlockDispatcher {
     const bool has_picks = ordinals_.has_picks();
     if (has_picks) ordinals_.count(assigner_, ids, params_.picks.valid_size(), sizes.splits);
     ordinals_.sum(sizes.splits);
-    ClusterBarrier::arrive_with_no_news();
+    Cluster::arrive_with_no_news();
     if (writes_traffic())
       each_from_the_end(shape_.per_rank.value(), [&](int i) { assigner_.sum_arriving(i); });
     if (writes_traffic() && params_.recording.rows)
@@ -178,20 +178,20 @@ __global__ __launch_bounds__(kDispatchThreads, 1) void dispatch_kernel(
 }
 
 template <bool kFills>
-cudaError_t launch_dispatch(const DispatchArguments& arguments, cudaStream_t stream) {
+cudaError_t launch_dispatch(const DispatchArguments& arguments, const Device& device,
+                            cudaStream_t stream) {
   constexpr int kRoundsForOneBlock = 4;  // of 32 picks a warp; up to this, a cluster saves nothing
-  constexpr size_t kMostBytes = kMaxSharedBytes - 64;  // the rest is for racecheck's barriers
   LaidOut<DispatchParams> params{{arguments, kRoutingThreads / 32}};
   int& routing_warps = params.arguments.routing_warps;
   size_t bytes;
-  while ((bytes = params.lay_out<BlockDispatcher<kFills>>()) > kMostBytes && routing_warps > 1)
+  while (!device.fits(bytes = params.lay_out<BlockDispatcher<kFills>>()) && routing_warps > 1)
     --routing_warps;
   const int64_t picks = arguments.picks.size(), rounds = ceil_div(picks, 32 * routing_warps);
-  const int blocks = rounds <= kRoundsForOneBlock ? 1 : least<int64_t>(rounds, kMaxClusterBlocks);
+  const int blocks = rounds <= kRoundsForOneBlock ? 1 : min<int64_t>(rounds, device.cluster_blocks);
   params.arguments.stretch = 32 * ceil_div(rounds, blocks);
   if (blocks == 1 && rounds) routing_warps = ceil_div(picks, 32 * rounds);
-  return lplb::launch<dispatch_kernel<kFills>>({blocks, kDispatchThreads, bytes, blocks}, stream,
-                                               params);
+  return lplb::launch<dispatch_kernel<kFills>>({blocks, kDispatchThreads, bytes, blocks}, device,
+                                               stream, params);
 }
 
 }  // namespace lplb::balance

@@ -90,7 +90,7 @@ class FlowPlanner {
 
   LPLB_HOST_DEVICE int busiest() const {
     uint32_t most = 0, last = 0;
-    g_.each_rank([&](int rank) { most = greatest(most, p_.load[rank]); });
+    g_.each_rank([&](int rank) { most = max(most, p_.load[rank]); });
     g_.team.maxima(most);
     g_.each_rank([&](int rank) { last = p_.load[rank] == most ? rank : last; });
     g_.team.maxima(last);
@@ -117,7 +117,7 @@ class FlowPlanner {
     for (int level = levels; level; --level) {
       g_.each_step_at(level, [&](Step& step) {
         const int held = load(step.from.rank());
-        step.moved = least(greatest(held - limit_, step.least), step.most);
+        step.moved = min(max(held - limit_, step.least), step.most);
         g_.team.add(p_.load[step.to.rank()], step.moved);
         p_.load[step.from.rank()] = held - step.moved;
       });
@@ -146,7 +146,7 @@ class FlowPlanner {
     LPLB_ROLLED
     for (int at = split.begin; at < split.end && left; ++at) {
       const Edge edge = c_.edges[at];
-      const int tiles = least(left, rooms_.of_rank[edge.rank()]);
+      const int tiles = min(left, rooms_.of_rank[edge.rank()]);
       if (tiles <= 0) continue;
       left -= tiles;
       if (first < 0)

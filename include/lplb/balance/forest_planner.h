@@ -91,11 +91,11 @@ class ForestPlanner {
       members.each([&](int at, Member& member) {
         Amount& arrived = member.arrived;
         if (turn == 0)
-          arrived.tiles -= least<uint64_t>(arrived.tiles, uint64_t(rise) * arrived.ranks);
+          arrived.tiles -= min<uint64_t>(arrived.tiles, uint64_t(rise) * arrived.ranks);
         else
           arrived = arrived_[2 * member.edge.rank() + 1 - turn % 2];
         const int excess = int(arrived.tiles) + (member.fixed - limit);
-        const int tiles = least(greatest(excess, member.least), member.most);
+        const int tiles = min(max(excess, member.least), member.most);
         const Amount amount{uint32_t(tiles), tiles > member.least ? arrived.ranks + 1 : 0};
         replace(team, arrived_[2 * member.next_rank + turn % 2], member.passed[turn % 2], amount);
         if (turn < kTurns - 1) return;
@@ -123,7 +123,7 @@ class ForestPlanner {
     const Amount arrived = member.arrived = arrived_[2 * member.edge.rank() + 1];
     const Amount before = passed_[member.before], optional = member.is_child ? before : Amount{};
     member.carried = before.tiles;
-    Amount held = on_cycle_[greatest(member.cycle, 0)];
+    Amount held = on_cycle_[max(member.cycle, 0)];
     if (member.watches_rank) {
       const uint32_t behind = arrived.ranks - optional.ranks;
       held = {member.fixed + arrived.tiles - optional.tiles, behind + 1};

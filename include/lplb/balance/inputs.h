@@ -11,7 +11,7 @@ constexpr uint32_t kMaxCount = 0x7fffffff;
 
 template <class Int>
 LPLB_HOST_DEVICE uint32_t as_count(Int value) {
-  return least<Int>(greatest<Int>(value, 0), kMaxCount);
+  return min<Int>(max<Int>(value, 0), kMaxCount);
 }
 
 template <class Id>
@@ -25,7 +25,7 @@ struct Shape {
       : ranks(ranks), slots(slots), experts(experts), per_rank(slots / ranks) {}
 
   LPLB_HOST_DEVICE int rank_of(int slot) const { return per_rank.floor(slot); }
-  LPLB_HOST_DEVICE int max_splits() const { return least(experts, slots - experts); }
+  LPLB_HOST_DEVICE int max_splits() const { return min(experts, slots - experts); }
   LPLB_HOST_DEVICE int max_edges() const { return slots - experts + max_splits(); }
 
   int ranks, slots, experts;
@@ -66,7 +66,7 @@ struct Picks {
   LPLB_HOST_DEVICE int64_t size() const { return rows * row_size; }
   LPLB_HOST_DEVICE int64_t valid_size() const {
     if (!valid_on_device.data) return valid_rows * row_size;
-    return least(greatest<int64_t>(valid_on_device[0], 0), valid_rows) * row_size;
+    return min(max<int64_t>(valid_on_device[0], 0), valid_rows) * row_size;
   }
 };
 

@@ -37,7 +37,7 @@ class ListGraph {
 
   template <class Visit>
   LPLB_HOST_DEVICE void each_rank(Visit visit) const {
-    team.each(c_.sizes->linked, [&](int node) { visit(c_.rank_of_node[node]); });
+    team.each(c_.sizes->linked, [&](int vertex) { visit(c_.rank_of_vertex[vertex]); });
   }
 
   template <class IsRoot, class IsSought>

@@ -4,13 +4,12 @@
 // counts over the earlier warps and blocks then complete each ordinal, without a race. Until the
 // quotas are known, the result holds a pick's ordinal within its stretch in the place of its slot.
 // Invariant: a block writes only its own shared memory, and others read that only between the two
-// cluster barriers.
+// cluster barriers. Every thread of the cluster passes both, each in two halves.
 #pragma once
-
-#include <cooperative_groups.h>
 
 #include "lplb/balance/assigner.h"
 #include "lplb/balance/block_planner.cuh"
+#include "lplb/common/cluster.cuh"
 #include "lplb/common/launch.cuh"
 
 namespace lplb::balance {
@@ -21,19 +20,6 @@ using RoutingTeam = PartOfBlock<kPlanningThreads, kRoutingThreads, 2>;
 struct DispatchParams : DispatchArguments {
   int routing_warps;  // in a block; each needs a counter for every split
   int64_t stretch;    // the picks of one such warp, a multiple of 32
-};
-
-// Every thread of the cluster passes both barriers, each in two halves.
-struct ClusterBarrier {
-  __device__ __forceinline__ static void arrive() {
-    if (gridDim.x > 1) __cluster_barrier_arrive();
-  }
-  __device__ __forceinline__ static void arrive_with_no_news() {
-    if (gridDim.x > 1) __cluster_barrier_arrive_relaxed();
-  }
-  __device__ __forceinline__ static void wait() {
-    if (gridDim.x > 1) __cluster_barrier_wait();
-  }
 };
 
 // The threads of RoutingTeam call each function, in this order.
@@ -88,15 +74,15 @@ class Ordinals {
     team.sync();
     if (gridDim.x > 1)
       team.each(splits, [&](int split) { block_counts_[split] = scan(split, 0, false); });
-    ClusterBarrier::arrive();
-    ClusterBarrier::wait();
+    Cluster::arrive();
+    Cluster::wait();
     team.each(splits, [&](int split) {
       uint32_t in_earlier_blocks = 0;
 #pragma unroll
       for (int block = 0; block < kMaxClusterBlocks - 1; ++block)
         if (block < blockIdx.x)
           in_earlier_blocks +=
-              *cooperative_groups::this_cluster().map_shared_rank(block_counts_ + split, block);
+              *Cluster::in_block(block, block_counts_ + split);
       scan(split, in_earlier_blocks, true);
     });
     team.sync();

@@ -1,12 +1,12 @@
 // Finds out whether no connected part of a placement has more than one cycle. If so, it gives each
 // split one "parent" edge. The other edges are "children", and no rank has two of those.
 //
-// Put each node's edges in some circular order, and always leave a node by the edge after the one
-// you came by. Such a "tour" passes a tree's edge twice, first away from the root and then back. It
-// passes a cycle's edge once, and another tour passes it the other way. Pointer doubling finds each
-// edge's tour and its place there, in log2(edges) steps.
-// Invariant: the lowest slot picks each root and each cycle's direction, so the result does not
-// depend on the circular orders, nor on the order of the edges.
+// Put each vertex's edges in some circular order, and always leave a vertex by the edge after the
+// one you came by. Such a "tour" passes a tree's edge twice, first away from the root and then
+// back. It passes a cycle's edge once, and another tour passes it the other way. Pointer doubling
+// finds each edge's tour and its place there, in log2(edges) steps. Invariant: the lowest slot
+// picks each root and each cycle's direction, so the result does not depend on the circular orders,
+// nor on the order of the edges.
 #pragma once
 
 #include "lplb/balance/copies.h"
@@ -33,7 +33,7 @@ class Orientation {
         places_(arena.take<Place>(2 * kMaxForestEdges)) {}
 
   LPLB_HOST_DEVICE static bool is_worth_trying(Copies::Sizes sizes) {
-    return sizes.edges <= least(kMaxForestEdges, sizes.splits + sizes.linked);
+    return sizes.edges <= min(+kMaxForestEdges, sizes.splits + sizes.linked);
   }
 
   // For every rank, and a barrier before find().
@@ -110,8 +110,7 @@ class Orientation {
     for (int span = 1; span < links.size(); span *= 2, from ^= kMaxForestEdges) {
       links.each([&](int at, Link&) {
         const Place mine = places_[from + at], next = places_[from + mine.ahead];
-        places_[(from ^ kMaxForestEdges) + at] = {least(mine.lowest, next.lowest + span),
-                                                  next.ahead};
+        places_[(from ^ kMaxForestEdges) + at] = {min(mine.lowest, next.lowest + span), next.ahead};
       });
       team.sync();
     }
@@ -123,7 +122,7 @@ class Orientation {
     if (up.tour() == back.tour()) return;
     team.lower(edges_[up.tour()].root, fields(link.edge.slot(), 0, up.way_up()));
     team.lower(edges_[back.tour()].root, fields(link.edge.slot(), 0, back.way_back()));
-    team.lower(edges_[link.split.begin].cycle, least(up.tour(), back.tour()));
+    team.lower(edges_[link.split.begin].cycle, min(up.tour(), back.tour()));
   }
 
   // A cycle runs up its lowest edge. A tree's root is the rank of its lowest edge.

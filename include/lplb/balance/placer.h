@@ -3,9 +3,10 @@
 // An "attempt" has a limit. Among the ranks over it, the copy with the most tiles gives as many as
 // it can to the rank with the most room and an empty slot. The giver may fall below the limit and
 // be filled in its turn, as in the alias method. Several attempts run side by side, the lowest
-// limit that is met wins, and further rounds narrow the gap below it. Invariant: each copy is made
-// for a rank that is over a limit which the winner then meets, and that limit is below the peak
-// without them. Nodes are placed one after another, with one limit.
+// limit that is met wins, and further rounds narrow the gap below it. Nodes are placed one after
+// another, with one limit.
+// Invariant: each copy is made for a rank that is over a limit which the winner then meets, and
+// that limit is below the peak without them.
 #pragma once
 
 #include "lplb/balance/plan.h"
@@ -34,7 +35,7 @@ class Placer {
     take_stock(team);
     const uint32_t wanted =
         uint64_t(sums_->all / c_.shape.ranks) * fill_.target >> Fill::kTargetBits;
-    uint32_t low = greatest(sums_->node_mean, wanted), high = sums_->peak;
+    uint32_t low = max(sums_->node_mean, wanted), high = sums_->peak;
     LPLB_ROLLED
     for (int round = 0; round < kRounds && low < high; ++round) {
       uint32_t& winner = sums_->winners[round];
@@ -44,13 +45,13 @@ class Placer {
         return meets;
       });
       team.sync();
-      const int best = least<uint32_t>(winner, attempts_);
+      const int best = min<uint32_t>(winner, attempts_);
       const uint32_t met = best < attempts_ ? limit_of(best, round, low, high) : high;
       if (best < attempts_) team.each(c_.shape.slots, [&](int slot) { adopt(best, slot); });
       team.sync();
       if (best > 0) low = limit_of(best - 1, round, low, high) + 1;
       high = met;
-      if (high - least(low, high) <= low / kNearEnough) break;
+      if (high - min(low, high) <= low / kNearEnough) break;
     }
   }
 
@@ -82,13 +83,13 @@ class Placer {
     team.each(shape.ranks, [&](int rank) { ranks[rank] = {0, 0, 0, kNoSlot}, on_node_[rank] = 0; });
     team.sync();
     uint32_t most = 0;
-    team.each(shape.ranks, [&](int rank) { most = greatest(most, p_.load[rank]); });
+    team.each(shape.ranks, [&](int rank) { most = max(most, p_.load[rank]); });
     team.raise_all(sums_->most_tiles, most);
     team.sync();
-    const int shift = greatest(bit_width(sums_->most_tiles) - kLoadBits, 0);
+    const int shift = max(bit_width(sums_->most_tiles) - kLoadBits, 0);
     team.each(shape.slots, [&](int slot) {
       const uint32_t tiles = p_.tile.ceil(p_.quotas[slot]);
-      const uint32_t units = least((tiles + (1u << shift) - 1) >> shift, 1u << kLoadBits);
+      const uint32_t units = min((tiles + (1u << shift) - 1) >> shift, 1u << kLoadBits);
       Rank& rank = ranks[shape.rank_of(slot)];
       team.raise(rank.gift, keys_of(attempts_)[slot] = units * kMaxSlots + slot);
       team.add(rank.load, units);
@@ -98,13 +99,13 @@ class Placer {
     team.sync();
     uint32_t all = 0, peak = 0, node_mean = 0;
     team.each(shape.ranks, [&](int rank) {
-      all += ranks[rank].load, peak = greatest(peak, ranks[rank].load);
+      all += ranks[rank].load, peak = max(peak, ranks[rank].load);
       team.add(on_node_[fill_.per_node.floor(rank)], ranks[rank].load);
     });
     team.add_all(sums_->all, all), team.raise_all(sums_->peak, peak);
     team.sync();
     team.each(shape.ranks, [&](int node) {
-      node_mean = greatest(node_mean, fill_.per_node.ceil(on_node_[node] & kMaxCount));
+      node_mean = max(node_mean, fill_.per_node.ceil(on_node_[node] & kMaxCount));
     });
     team.raise_all(sums_->node_mean, node_mean);
     team.sync();
@@ -154,13 +155,13 @@ class Placer {
       rank.gift = excess > 0 ? rank.gift : 0;
       rank.room =
           excess < 0 && rank.empty_slot != kNoSlot ? rank.empty_slot - rank.load * kMaxSlots : 0;
-      gift = greatest(gift, rank.gift), room = greatest(room, rank.room);
+      gift = max(gift, rank.gift), room = max(room, rank.room);
     };
     each_rank(bid);
     LPLB_ROLLED
     while (team.maxima(gift, room), gift && room) {
       const uint32_t given = gift, taken = room, from = gift % kMaxSlots, to = room % kMaxSlots;
-      const uint32_t units = least(gift, room) / kMaxSlots, rest = gift - units * kMaxSlots;
+      const uint32_t units = min(gift, room) / kMaxSlots, rest = gift - units * kMaxSlots;
       const int per_rank = c_.shape.per_rank.value();
       const uint32_t* const givers_keys = keys + c_.shape.rank_of(from) * per_rank;
       const uint32_t next_empty = next_empty_[to];

@@ -60,7 +60,7 @@ struct Plan {
   template <class Team>
   LPLB_HOST_DEVICE void sum_up(const Team& team, const Shape& shape) const {
     uint32_t most = 0;
-    team.each(shape.ranks, [&](int rank) { most = greatest(most, load[rank] = fixed[rank]); });
+    team.each(shape.ranks, [&](int rank) { most = max(most, load[rank] = fixed[rank]); });
     team.raise_all(sums->most_fixed, most);
   }
 
@@ -69,7 +69,7 @@ struct Plan {
     const uint64_t sum = (uint64_t(sums->high) << 16) + sums->low;
     if (sum == 0 || sum > kMaxCount) return 0;
     const uint32_t mean = ceil_div(uint32_t(sum), copies.sizes->linked);
-    return greatest(mean, least(sums->most_fixed, kMaxCount));
+    return max(mean, min(sums->most_fixed, +kMaxCount));
   }
 
   // Picks start evenly split, which is nearest to the answer. Tiles start with one copy, so that an

@@ -1,6 +1,8 @@
-// Placing and planning alone: one block for each set of counts.
+// Placing and planning alone: one block for each set of counts, with all arrays in its shared
+// memory.
 //
-// All of its warps index the placement, and the first ones plan. To fill empty slots, the block
+// All of its warps index the placement, in two phases that each end with a barrier. Then the first
+// warps plan and write the results, with a barrier of their own. To fill empty slots, the block
 // plans twice: for the given placement, and then for Placer's.
 #pragma once
 
@@ -55,12 +57,13 @@ __global__ __launch_bounds__(kMaxPlanThreads, 1) void plan_kernel(
 }
 
 template <bool kFills>
-cudaError_t launch_plan(const PlanArguments& arguments, cudaStream_t stream) {
+cudaError_t launch_plan(const PlanArguments& arguments, const Device& device, cudaStream_t stream) {
   const int slots = round_up(arguments.setup.shape.slots, 32);
-  const int threads = least(greatest(slots, kPlanningThreads), kMaxPlanThreads);
+  const int threads = min(max(slots, kPlanningThreads), kMaxPlanThreads);
   LaidOut<PlanArguments> params{arguments};
   const size_t bytes = params.lay_out<BatchPlanner<kFills>>();
-  return lplb::launch<plan_kernel<kFills>>({arguments.batch, threads, bytes}, stream, params);
+  return lplb::launch<plan_kernel<kFills>>({arguments.batch, threads, bytes}, device, stream,
+                                           params);
 }
 
 }  // namespace lplb::balance

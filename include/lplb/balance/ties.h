@@ -98,7 +98,7 @@ class TieBreaker {
     else
       quota = shared(both, (int64_t(both) + there - here) / 2, fit_here, fit_there);
 
-    const auto busier = [&](uint32_t mine) { return greatest(here + mine, there + both - mine); };
+    const auto busier = [&](uint32_t mine) { return max(here + mine, there + both - mine); };
     const bool saves_a_copy = 0 < now && now < both && (quota == 0 || quota == both);
     if (!saves_a_copy && busier(quota) >= busier(now)) return {};
     // A float's leading bits keep the order of any number of picks.
@@ -113,7 +113,7 @@ class TieBreaker {
   // The most tiles that a copy may have.
   LPLB_HOST_DEVICE uint32_t fitting(Edge edge) const {
     const uint32_t peak = *p_.peak;
-    return p_.tile.ceil(p_.quotas[edge.slot()]) + peak - least(p_.load[edge.rank()], peak);
+    return p_.tile.ceil(p_.quotas[edge.slot()]) + peak - min(p_.load[edge.rank()], peak);
   }
 
   // The quota nearest to `wanted` that fits both ranks and needs no further tile.
@@ -121,7 +121,7 @@ class TieBreaker {
                                    uint32_t fit_there) const {
     const uint32_t tile = p_.tile.value(), padding = p_.tile.ceil(both) * tile - both;
     const uint32_t quota =
-        least<int64_t>(greatest<int64_t>(wanted, both - fit_there * tile), fit_here * tile);
+        min<int64_t>(max<int64_t>(wanted, both - fit_there * tile), fit_here * tile);
     const uint32_t below = (p_.tile.ceil(quota) - 1) * tile, above = below + tile - padding;
     if (quota >= above) return quota;
     return quota - below < above - quota ? below : above;

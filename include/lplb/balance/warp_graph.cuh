@@ -1,7 +1,7 @@
 // FlowPlanner's Graph on one warp, for a "narrow" placement: at most 64 splits and 64 linked ranks.
 //
-// Sets of nodes and of splits are words, so a level of the search is two ballots. A lane stands for
-// kWords nodes and as many splits, and keeps their sets and steps in registers.
+// Sets of vertices and of splits are words, so a level of the search is two ballots. A lane stands
+// for kWords vertices and as many splits, and keeps their sets and steps in registers.
 #pragma once
 
 #include <type_traits>
@@ -23,10 +23,10 @@ struct Incidence {
     int has_choice;
   };
   struct Sets {
-    Set nodes_of[kNarrow], splits_of[kNarrow];
+    Set vertices_of[kNarrow], splits_of[kNarrow];
   };
   struct Tables {
-    Edge edges[kNarrow][kNarrow + 1];  // by split and node; odd, to spread the banks
+    Edge edges[kNarrow][kNarrow + 1];  // by split and vertex; odd, to spread the banks
     Target targets[kNarrow];           // of each split, in this round
   };
 
@@ -37,17 +37,17 @@ struct Incidence {
   // A barrier must come between this and fill().
   template <class Team>
   __device__ __forceinline__ void clear(const Team& team) const {
-    team.each(kNarrow, [&](int i) { sets->nodes_of[i] = sets->splits_of[i] = {}; });
+    team.each(kNarrow, [&](int i) { sets->vertices_of[i] = sets->splits_of[i] = {}; });
   }
 
   template <class Team>
   __device__ __forceinline__ void fill(const Team& team, const Copies& copies) const {
     team.each(copies.sizes->edges, [&](int at) {
       const Edge edge = copies.edges[at];
-      const unsigned split = edge.split(), node = copies.node_of[edge.rank()];
-      tables->edges[split][node] = edge;
-      atomicOr(&sets->nodes_of[split].words[node / 32], 1u << node % 32);
-      atomicOr(&sets->splits_of[node].words[split / 32], 1u << split % 32);
+      const unsigned split = edge.split(), vertex = copies.vertex_of[edge.rank()];
+      tables->edges[split][vertex] = edge;
+      atomicOr(&sets->vertices_of[split].words[vertex / 32], 1u << vertex % 32);
+      atomicOr(&sets->splits_of[vertex].words[split / 32], 1u << split % 32);
     });
   }
 
@@ -65,8 +65,8 @@ class WarpGraph {
       : quotas_(plan.quotas), tables_(*incidence.tables) {
     const int linked = copies.sizes->linked;
     each_word([&](int w) {
-      rank_[w] = item(w) < linked ? copies.rank_of_node[item(w)] : -1;
-      holders_[w] = *reinterpret_cast<const Set*>(&incidence.sets->nodes_of[item(w)]);
+      rank_[w] = item(w) < linked ? copies.rank_of_vertex[item(w)] : -1;
+      holders_[w] = *reinterpret_cast<const Set*>(&incidence.sets->vertices_of[item(w)]);
       Set rest = held_[w] = *reinterpret_cast<const Set*>(&incidence.sets->splits_of[item(w)]);
 #pragma unroll
       for (int k = 0; k < kEdgesAtHand; ++k, rest &= rest - 1)
@@ -149,7 +149,7 @@ class WarpGraph {
   const WarpTeam team{};
 
  private:
-  static constexpr int kEdgesAtHand = 4 / kWords;  // of each node, in registers
+  static constexpr int kEdgesAtHand = 4 / kWords;  // of each vertex, in registers
 
   __device__ __forceinline__ static int item(int w) { return lane_id() + 32 * w; }
   __device__ __forceinline__ static int first(Set set) {
@@ -174,7 +174,7 @@ class WarpGraph {
     return tables_.edges[split][item(w)];
   }
 
-  // The splits that have tiles on a node.
+  // The splits that have tiles on a vertex.
   __device__ __forceinline__ Set carried(int w) const {
     Set splits = 0;
     const auto look_at = [&](Edge edge) {
@@ -190,7 +190,7 @@ class WarpGraph {
   const uint32_t* const quotas_;
   Incidence::Tables& tables_;
   Set roots_;
-  // Of this lane's nodes. The exits are the splits by which a node's tiles get one level up.
+  // Of this lane's vertices. The exits are the splits by which a vertex's tiles get one level up.
   int rank_[kWords], level_[kWords];
   bool is_root_[kWords];
   Set held_[kWords], not_at_hand_[kWords], exits_[kWords];

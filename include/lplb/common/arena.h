@@ -54,16 +54,16 @@ class Arena {
   LPLB_HOST_DEVICE auto share(Make make) {
     return without_advancing(make, shared_);
   }
-  LPLB_HOST_DEVICE void end_sharing() { next_ = greatest(next_, shared_); }
+  LPLB_HOST_DEVICE void end_sharing() { next_ = max(next_, shared_); }
 
-  LPLB_HOST_DEVICE int used() const { return greatest(next_, lent_); }
+  LPLB_HOST_DEVICE int used() const { return max(next_, lent_); }
 
  private:
   template <class Make>
   LPLB_HOST_DEVICE auto without_advancing(Make make, unsigned& end) {
     const unsigned begin = next_;
     const auto arrays = make();
-    end = greatest(end, next_), next_ = begin;
+    end = max(end, next_), next_ = begin;
     return arrays;
   }
 

@@ -14,7 +14,6 @@ constexpr int64_t kMaxBlocks = 0x7fffffff;
 
 template <class Shared = char>
 __device__ __forceinline__ Shared& shared_memory() {
-  static_assert(sizeof(Shared) <= kMaxSharedBytes);
   extern __shared__ float4 dynamic_shared[];
   // The shuffle keeps the address in a register. The compiler would otherwise derive it from a slow
   // special register again and again.
@@ -26,43 +25,40 @@ __device__ __forceinline__ Shared& shared_memory() {
 // A launch may begin before the stream's previous kernel has wholly ended. So every kernel calls
 // this before it touches global memory. None may use __ldg, which needs memory that nothing writes
 // during the kernel's whole life.
-__device__ __forceinline__ void wait_for_previous_kernel() { cudaGridDependencySynchronize(); }
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
+}
 
 // Lets the stream's next kernel start up. Its own wait still lasts until this one has ended.
 __device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();
+#endif
 }
 
 struct Grid {
   int64_t blocks;
   int threads;
   size_t shared_bytes;
-  int cluster_blocks = 1;  // those of a cluster share a barrier, and each other's shared memory
+  int cluster_blocks = 1;
 };
-
-constexpr int kMaxClusterBlocks = 8;
 
 // The first launch on each device lifts the kernel's limit on shared memory.
 template <auto kKernel, class Params>
-cudaError_t launch(Grid grid, cudaStream_t stream, const Params& params) {
-  constexpr int kMaxDevices = 128;  // torch's device index is a signed byte
+cudaError_t launch(Grid grid, const Device& device, cudaStream_t stream, const Params& params) {
   static std::atomic<bool> configured[kMaxDevices];
-  int device, most;
-  if (const cudaError_t error = cudaGetDevice(&device)) return error;
-  if (!configured[device].load(std::memory_order_acquire)) {
-    cudaFuncAttributes kernel;
-    cudaError_t error =
-        cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
-    if (!error) error = cudaFuncGetAttributes(&kernel, kKernel);
-    if (!error)
-      error = cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                   most - kernel.sharedSizeBytes);
-    if (error) return error;
-    configured[device].store(true, std::memory_order_release);
+  if (!device.fits(grid.shared_bytes)) return kTooLittleShared;
+  if (!configured[device.index].load(std::memory_order_acquire)) {
+    if (const cudaError_t error = cudaFuncSetAttribute(
+            kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, device.shared_bytes))
+      return error;
+    configured[device.index].store(true, std::memory_order_release);
   }
   cudaLaunchAttribute attributes[] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
                                       {.id = cudaLaunchAttributeClusterDimension}};
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[0].val.programmaticStreamSerializationAllowed = device.overlaps_launches;
   attributes[1].val.clusterDim = {unsigned(grid.cluster_blocks), 1, 1};
   const cudaLaunchConfig_t config{.gridDim = unsigned(grid.blocks),
                                   .blockDim = unsigned(grid.threads),

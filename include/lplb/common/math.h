@@ -1,9 +1,16 @@
 // Arithmetic that host and device code share.
 #pragma once
 
-#include <bit>
+// CUDA 13.0 has no <cuda/std/algorithm> yet.
+#include <cuda/std/__algorithm/max.h>
+#include <cuda/std/__algorithm/min.h>
+
 #include <cmath>
 #include <cstdint>
+#include <cuda/cmath>
+#include <cuda/std/bit>
+#include <cuda/std/cmath>
+#include <limits>
 
 #ifdef __CUDACC__
 #define LPLB_HOST_DEVICE __host__ __device__ __forceinline__
@@ -22,41 +29,12 @@
 
 namespace lplb {
 
-template <class Int>
-LPLB_HOST_DEVICE constexpr Int ceil_div(Int value, int divisor) {
-  return (value + divisor - 1) / divisor;
-}
-
-template <class Int>
-LPLB_HOST_DEVICE constexpr Int round_up(Int value, int multiple) {
-  return ceil_div(value, multiple) * multiple;
-}
+using cuda::ceil_div, cuda::round_up;
+using cuda::std::bit_width, cuda::std::popcount;
+using cuda::std::fabs, cuda::std::isfinite, cuda::std::max, cuda::std::min;
 
 template <class T>
-LPLB_HOST_DEVICE constexpr T least(T a, T b) {
-  return b < a ? b : a;
-}
-
-template <class T>
-LPLB_HOST_DEVICE constexpr T greatest(T a, T b) {
-  return a < b ? b : a;
-}
-
-LPLB_HOST_DEVICE int count_bits(uint32_t word) {
-#ifdef __CUDA_ARCH__
-  return __popc(word);
-#else
-  return std::popcount(word);
-#endif
-}
-
-LPLB_HOST_DEVICE int bit_width(uint32_t word) {
-#ifdef __CUDA_ARCH__
-  return 32 - __clz(word);
-#else
-  return std::bit_width(word);
-#endif
-}
+inline constexpr T kEpsilon = std::numeric_limits<T>::epsilon();
 
 // The first index from `low` on that passes a test which later ones pass too, or else `high`.
 template <class Test>
@@ -71,11 +49,6 @@ LPLB_HOST_DEVICE int first_where(int low, int high, Test test) {
   return low;
 }
 
-template <class T>
-LPLB_HOST_DEVICE T magnitude(T value) {
-  return std::fabs(value);
-}
-
 // A GPU's is one instruction in float, and may be off by a unit of the last place.
 template <class T>
 LPLB_HOST_DEVICE T reciprocal(T value) {
@@ -85,9 +58,16 @@ LPLB_HOST_DEVICE T reciprocal(T value) {
   return 1 / value;
 }
 
+// The same with less work, for a value that is neither subnormal nor has a subnormal inverse.
 template <class T>
-LPLB_HOST_DEVICE bool is_finite(T value) {
-  return magnitude(value) < T(INFINITY);
+LPLB_HOST_DEVICE T quick_reciprocal(T value) {
+#ifdef __CUDA_ARCH__
+  static_assert(sizeof(T) == 4);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+#else
+  return 1 / value;
+#endif
 }
 
 }  // namespace lplb

@@ -22,7 +22,7 @@ struct MatrixView {
     constexpr int kAtOnce = 8;
     for (Index first = 0; first < columns; first += kAtOnce) {
       T entries[kAtOnce];
-      for (int k = 0; k < kAtOnce; ++k) entries[k] = (*this)(i, least(first + k, columns - 1));
+      for (int k = 0; k < kAtOnce; ++k) entries[k] = (*this)(i, min(first + k, columns - 1));
       for (int k = 0; k < kAtOnce; ++k)
         if (first + k < columns) (*this)(i, first + k) = entries[k] * factor;
     }

@@ -5,6 +5,8 @@
 
 #include <type_traits>
 
+#include "lplb/common/math.h"
+
 namespace lplb {
 
 constexpr unsigned kFullWarp = 0xffffffffu;
@@ -13,6 +15,9 @@ __device__ __forceinline__ int lane_id() { return threadIdx.x % 32; }
 
 // The shuffle tells the compiler that a branch on the result never splits a warp.
 __device__ __forceinline__ int warp_id() { return __shfl_sync(kFullWarp, threadIdx.x / 32, 0); }
+
+// __syncthreads(), for warps that reach it from different places in the code.
+__device__ __forceinline__ void meet_block() { __barrier_sync(0); }
 
 struct Sum {
   template <class T>
@@ -24,7 +29,7 @@ struct Sum {
 struct Max {
   template <class T>
   __device__ __forceinline__ T operator()(T a, T b) const {
-    return max(a, b);
+    return ::max(a, b);  // for floats, one instruction
   }
 };
 
@@ -46,6 +51,22 @@ template <int kLanes = 32, class T>
 __device__ __forceinline__ T warp_sum(T value) {
   reduce_warp<kLanes>(Sum{}, value);
   return value;
+}
+
+// The sum of kCount pairs in shared memory, for every lane. Loads are quicker than shuffles, so a
+// lane adds up to 8.
+template <int kCount>
+__device__ __forceinline__ float2 sum_of_pairs(const float2* pairs) {
+  constexpr int kLanes = cuda::std::bit_ceil(unsigned(ceil_div(kCount, 8)));
+  static_assert(kCount % (2 * kLanes) == 0);
+  const float4* const mine = reinterpret_cast<const float4*>(pairs) + lane_id() % kLanes;
+  float4 sum = mine[0];
+#pragma unroll
+  for (int i = kLanes; i < kCount / 2; i += kLanes)
+    sum = {sum.x + mine[i].x, sum.y + mine[i].y, sum.z + mine[i].z, sum.w + mine[i].w};
+  float first = sum.x + sum.z, second = sum.y + sum.w;
+  reduce_warp<kLanes>(Sum{}, first, second);
+  return {first, second};
 }
 
 // Every thread of a block of `warps` warps calls, passes one barrier and gets the same bits, so all
@@ -85,25 +106,32 @@ __device__ __forceinline__ float max_magnitude(float a, float b) {
   return __uint_as_float(max(magnitude_bits(a), magnitude_bits(b)));
 }
 
-// The shared memory of reduce_block(), for a block of a fixed size.
+// As reduce_block(), for one float and a block of a fixed size. It lives in shared memory.
 template <int kThreads>
 class BlockReduction {
  public:
-  __device__ __forceinline__ float sum(float value) {
-    reduce_block(Sum{}, partial_, kWarps, value);
-    return value;
-  }
+  __device__ __forceinline__ float sum(float value) { return reduce(Sum{}, value); }
 
   __device__ __forceinline__ float max_magnitude(float value) {
-    unsigned bits = magnitude_bits(value);
-    reduce_block(Max{}, partial_, kWarps, bits);
-    return __uint_as_float(bits);
+    return __uint_as_float(reduce(Max{}, magnitude_bits(value)));
   }
 
  private:
   static constexpr int kWarps = kThreads / 32;
 
-  alignas(float) char partial_[kWarps * sizeof(float)];
+  template <class Combine, class T>
+  __device__ __forceinline__ T reduce(Combine combine, T value) {
+    T* const of_warp = reinterpret_cast<T*>(partial_);
+    reduce_warp(combine, value);
+    if (lane_id() == 0) of_warp[threadIdx.x / 32] = value;
+    meet_block();
+    value = of_warp[0];
+#pragma unroll
+    for (int warp = 1; warp < kWarps; ++warp) value = combine(value, of_warp[warp]);
+    return value;
+  }
+
+  alignas(16) char partial_[kWarps * sizeof(float)];
 };
 
 }  // namespace lplb

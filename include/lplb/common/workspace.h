@@ -5,10 +5,9 @@
 #include <cstdint>
 
 #include "lplb/common/arena.h"
+#include "lplb/common/device.h"
 
 namespace lplb {
-
-constexpr int kMaxSharedBytes = 227 * 1024;  // what sm_90 gives a block
 
 // With `bytes` of 0, everything fits shared memory. Else each block needs that much global memory,
 // and there are only as many blocks as run at once.
@@ -21,11 +20,14 @@ struct Workspace {
 struct Footprint {
   int small, large;
 
-  bool fits() const { return small + large <= kMaxSharedBytes; }
-  size_t shared_bytes() const { return fits() ? small + large : small; }
+  bool fits(const Device& device) const { return device.fits(small + large); }
+  size_t shared_bytes(const Device& device) const { return fits(device) ? small + large : small; }
 
-  Workspace workspace(int64_t jobs, int multiprocessors) const {
-    return fits() ? Workspace{0, jobs} : Workspace{large, least<int64_t>(jobs, multiprocessors)};
+  Workspace workspace(int64_t jobs, const Device& device) const {
+    return fits(device) ? Workspace{0, jobs} : in_global_memory(jobs, device);
+  }
+  Workspace in_global_memory(int64_t jobs, const Device& device) const {
+    return {large, min<int64_t>(jobs, device.multiprocessors)};
   }
 };
 

@@ -1,4 +1,8 @@
 // Blocked Cholesky of one positive semidefinite matrix in shared or global memory, by one block.
+//
+// For each 32 columns, one warp factors the diagonal block, a thread solves each row below it, and
+// all update the rest. A barrier follows each of the three. Invariant: before a block's turn, its
+// columns hold the Schur complement of all earlier ones.
 #pragma once
 
 #include "lplb/dense/pivot.h"

@@ -1,7 +1,9 @@
-// Solves one positive semidefinite system that fits a block's registers.
+// Solves one positive semidefinite system that fits a block's registers, for several right-hand
+// sides in turn.
 //
-// A warp owns a panel of 8 columns. Gauss-Jordan does more arithmetic than Cholesky, but needs no
-// back substitution, and latency is what counts here.
+// A warp owns a panel of 8 columns. In its turn it eliminates them and publishes them, and after
+// one barrier the later warps subtract them. Gauss-Jordan does more arithmetic than Cholesky, but
+// needs no back substitution, and latency is what counts here.
 #pragma once
 
 #include "lplb/common/math.h"
@@ -81,11 +83,10 @@ class GaussJordan {
   }
   __device__ __forceinline__ int first_lane() const { return kPanel * (warp_ & 3); }
 
-  // There is a barrier after each panel. Warps reach it from different places in the code, which
-  // __syncthreads() does not allow.
+  // There is a barrier after each panel.
   __device__ __forceinline__ static void wait(int panels) {
 #pragma unroll 1
-    for (int p = 0; p < panels; ++p) __barrier_sync(0);
+    for (int p = 0; p < panels; ++p) meet_block();
   }
 
   __device__ __forceinline__ void subtract_panel(int p) {

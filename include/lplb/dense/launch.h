@@ -9,12 +9,12 @@
 namespace lplb::dense {
 
 template <class T>
-cudaError_t launch(const TriangularSystems<T>& systems, cudaStream_t stream);
+cudaError_t launch(const TriangularSystems<T>& systems, const Device& device, cudaStream_t stream);
 
 template <class T>
-Workspace workspace_for(const SpdSystems<T>& systems, int multiprocessors);
+Workspace workspace_for(const SpdSystems<T>& systems, const Device& device);
 
 template <class T>
-cudaError_t launch(const SpdSystems<T>& systems, Workspace workspace, cudaStream_t stream);
+cudaError_t launch(const SpdSystems<T>& systems, Workspace workspace, const Device& device, cudaStream_t stream);
 
 }  // namespace lplb::dense

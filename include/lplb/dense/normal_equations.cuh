@@ -6,8 +6,10 @@
 // Every function of the first block starts and ends with a barrier, and all its threads call it.
 #pragma once
 
-#include <cooperative_groups.h>
+#include <bit>
 
+#include "lplb/common/cluster.cuh"
+#include "lplb/common/device.h"
 #include "lplb/dense/copy.cuh"
 #include "lplb/dense/inverted_cholesky.cuh"
 
@@ -25,6 +27,14 @@ class BlockNormalEquations {
         h_(large.take<T>(quad_stride(padded_rows()) * padded_rows())),
         scratch_(shared.take<T>(Cholesky::scratch_size(rows))),
         job_(large.take<int>(1)) {}
+
+  // For a launch of that many clusters, with the matrices in global memory. No block gets less than
+  // a tile for each warp, and the clusters still all run at once.
+  static int cluster_blocks(int rows, int64_t clusters, const Device& device) {
+    const int strips = ceil_div(rows, 32);
+    const int most = min<int64_t>(device.cluster_blocks, device.multiprocessors / 2 / clusters);
+    return std::bit_floor<unsigned>(max(min(most, strips * (strips + 1) / 16), 1));
+  }
 
   __device__ __forceinline__ MatrixView<T> matrix() const { return {a_, 1, stride()}; }
 
@@ -116,7 +126,7 @@ class BlockNormalEquations {
   template <bool kMagnitudes>
   __device__ __forceinline__ Run<T> load_quad(int i, int j) const {
     Run<T> quad = Run<T>::at(matrix()(i, j));
-    for (T& entry : quad.of) entry = kMagnitudes ? magnitude(entry) : entry;
+    for (T& entry : quad.of) entry = kMagnitudes ? fabs(entry) : entry;
     return quad;
   }
 
@@ -124,7 +134,7 @@ class BlockNormalEquations {
     if constexpr (kInShared)
       __syncthreads();
     else
-      cooperative_groups::this_cluster().sync();
+      Cluster::sync();
   }
 
   __device__ __forceinline__ void call_helpers(int job) const {
@@ -133,9 +143,8 @@ class BlockNormalEquations {
   }
 
   __device__ __forceinline__ void work_on(int job, const T* weight) const {
-    const auto cluster = cooperative_groups::this_cluster();
-    const int blocks = kInShared ? 1 : cluster.num_blocks(), warps = blocks * blockDim.x / 32;
-    const int warp = warp_id() * blocks + (kInShared ? 0 : cluster.block_rank());
+    const int blocks = kInShared ? 1 : Cluster::blocks(), warps = blocks * blockDim.x / 32;
+    const int warp = warp_id() * blocks + (kInShared ? 0 : Cluster::own_block());
     if (job == kForm)
       form(weight, warp, warps);
     else

@@ -8,10 +8,14 @@ namespace lplb::dense {
 
 constexpr int kPanel = 8;
 
-// inverse_root_of() in one instruction, and less exact: these kernels wait for every pivot.
+// One instruction, and less exact than inverse_root_of(): these kernels wait for every pivot.
+__device__ __forceinline__ float quick_inverse_root(float value) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 __device__ __forceinline__ float quick_inverse_root_of(float pivot, float floor) {
-  float root;
-  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(pivot));
+  const float root = quick_inverse_root(pivot);
   return pivot > floor ? root : 0.f;
 }
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cmath>
-#include <limits>
 
 #include "lplb/common/math.h"
 
@@ -11,7 +10,7 @@ namespace lplb::dense {
 // A pivot at or below this part of its original diagonal is rounding noise: its row depends on the
 // earlier ones. It is dropped, and its unknown is 0. Dividing by it would ruin the other unknowns.
 template <class T>
-inline constexpr T kPivotTolerance = std::numeric_limits<T>::epsilon();
+inline constexpr T kPivotTolerance = kEpsilon<T>;
 
 // One over the pivot's root, or 0 if the pivot is dropped.
 template <class T>

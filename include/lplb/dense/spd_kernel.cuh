@@ -1,5 +1,9 @@
-// Batched positive definite solves. A block factors one matrix, and solves for its share of the
-// columns: a small batch with many columns would otherwise leave the GPU idle.
+// Batched positive definite solves, by Cholesky. A block factors one matrix, and solves for its
+// share of the columns: a small batch with many columns would otherwise leave the GPU idle.
+//
+// The block owns its copy of the matrix, in shared memory or else in its workspace, and its columns
+// of X. The first share writes `info`. The copy, the factorization and each substitution end with a
+// barrier.
 #pragma once
 
 #include "lplb/common/block_team.cuh"
@@ -58,7 +62,7 @@ class SpdSolver {
         substitution_.solve(
             cholesky_.triangle(pass),
             [&](int i) { return cholesky_.inverse_root(pass ? n - 1 - i : i); }, from, to, n,
-            least<int64_t>(systems_.k - first, 32));
+            min<int64_t>(systems_.k - first, 32));
       }
     }
   }
@@ -92,20 +96,21 @@ __global__ __launch_bounds__(kMaxSize) void spd_kernel(
 }
 
 template <class T>
-Workspace workspace_for(const SpdSystems<T>& systems, int multiprocessors) {
+Workspace workspace_for(const SpdSystems<T>& systems, const Device& device) {
   const int64_t shares =
-      greatest<int64_t>(least(ceil_div(systems.k, 32), multiprocessors / systems.count), 1);
-  return footprint_of<SpdSolver<T>>(systems).workspace(systems.count * shares, multiprocessors);
+      max<int64_t>(min(ceil_div(systems.k, 32), device.multiprocessors / systems.count), 1);
+  return footprint_of<SpdSolver<T>>(systems).workspace(systems.count * shares, device);
 }
 
 template <class T>
-cudaError_t launch(const SpdSystems<T>& systems, Workspace workspace, cudaStream_t stream) {
+cudaError_t launch(const SpdSystems<T>& systems, Workspace workspace, const Device& device,
+                   cudaStream_t stream) {
   const Grid grid{workspace.blocks, SpdSolver<T>::threads_for(systems),
-                  footprint_of<SpdSolver<T>>(systems).shared_bytes()};
+                  footprint_of<SpdSolver<T>>(systems).shared_bytes(device)};
   const SpdParams<T> params{systems, workspace,
-                            int(greatest<int64_t>(workspace.blocks / systems.count, 1))};
-  return workspace.bytes ? lplb::launch<spd_kernel<T, false>>(grid, stream, params)
-                         : lplb::launch<spd_kernel<T, true>>(grid, stream, params);
+                            int(max<int64_t>(workspace.blocks / systems.count, 1))};
+  return workspace.bytes ? lplb::launch<spd_kernel<T, false>>(grid, device, stream, params)
+                         : lplb::launch<spd_kernel<T, true>>(grid, device, stream, params);
 }
 
 }  // namespace lplb::dense

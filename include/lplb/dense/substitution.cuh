@@ -1,5 +1,8 @@
 // Forward substitution by one block: a thread a row for one right-hand side, and a lane a column
 // for many. Whatever the upper triangle holds has no effect.
+//
+// A warp owns some rows of the right-hand side, in registers. In its turn it solves them and
+// publishes the unknowns. After one barrier, the later warps subtract those.
 #pragma once
 
 #include "lplb/common/arena.h"
@@ -60,7 +63,7 @@ class StripSubstitution {
   static constexpr int kRows = 16, kMaxWarps = 16;
 
   LPLB_HOST_DEVICE static int threads_for(int n) {
-    return 32 * least(ceil_div(n, kRows), +kMaxWarps);
+    return 32 * min(ceil_div(n, kRows), +kMaxWarps);
   }
 
   LPLB_HOST_DEVICE StripSubstitution(Arena& shared, int threads)

@@ -1,4 +1,9 @@
-// Batched triangular solves. A block takes one column, or 32, of one system at a time.
+// Batched triangular solves, by forward substitution. A block takes one column, or 32, of one
+// system at a time.
+//
+// A, B and X stay in global memory, and a block writes only its own columns of X. Shared memory has
+// a tile of A for each warp, and the unknowns that were just found. substitution.cuh has the
+// barriers, and a job ends with one.
 #pragma once
 
 #include "lplb/common/launch.cuh"
@@ -68,23 +73,22 @@ __global__ __launch_bounds__(kMaxSize) void triangular_strip_kernel(
     substitution.solve(
         a, [&](int i) { return systems.unit_diagonal ? T(1) : 1 / a(i, i); },
         systems.b[index].from(0, first), systems.x[index].from(0, first), systems.n,
-        least<int64_t>(systems.k - first, 32));
+        min<int64_t>(systems.k - first, 32));
   }
 }
 
 template <class T>
-cudaError_t launch(const TriangularSystems<T>& systems, cudaStream_t stream) {
-  if (systems.k <= kFewColumns) {
-    const int threads = round_up(systems.n, 32);
-    return lplb::launch<triangular_vector_kernel<T>>({least(systems.count * systems.k, kMaxBlocks),
-                                                      threads, bytes_of<VectorScratch<T>>(threads)},
-                                                     stream, systems);
-  }
+cudaError_t launch(const TriangularSystems<T>& systems, const Device& device, cudaStream_t stream) {
+  const int rows = round_up(systems.n, 32);
+  const Grid by_vectors{min(systems.count * systems.k, +kMaxBlocks), rows,
+                        bytes_of<VectorScratch<T>>(rows)};
+  if (systems.k <= kFewColumns && device.fits(by_vectors.shared_bytes))
+    return lplb::launch<triangular_vector_kernel<T>>(by_vectors, device, stream, systems);
   const int threads = StripSubstitution<T>::threads_for(systems.n);
   return lplb::launch<triangular_strip_kernel<T>>(
-      {least(systems.count * ceil_div(systems.k, 32), kMaxBlocks), threads,
+      {min(systems.count * ceil_div(systems.k, 32), kMaxBlocks), threads,
        bytes_of<StripSubstitution<T>>(threads)},
-      stream, systems);
+      device, stream, systems);
 }
 
 }  // namespace lplb::dense

@@ -1,12 +1,13 @@
-// The kernel for problems that fit shared memory: one block a problem.
+// The kernel for problems that fit shared memory: one block takes all steps of one problem.
+//
+// It tries SparseSolver, and takes any other A as a DenseSystem. The two have the same shared
+// memory, with a barrier between them. Their headers say who owns what within a step.
 #pragma once
 
-#include "lplb/common/launch.cuh"
-#include "lplb/ipm/affine_scaling.cuh"
 #include "lplb/ipm/buckets.h"
 #include "lplb/ipm/dense_system.cuh"
 #include "lplb/ipm/launch.h"
-#include "lplb/ipm/sparse_system.cuh"
+#include "lplb/ipm/sparse_solver.cuh"
 
 namespace lplb::ipm {
 
@@ -15,14 +16,15 @@ struct BucketLayout {
   // A warp for each 8 pivots, and room for 128 registers a thread.
   static constexpr int kThreads = NC <= 32 ? 128 : NC <= 64 ? 256 : 4 * NC;
   static constexpr int kBlocks = 512 / kThreads;
-  using Sparse = SparseSystem<kThreads, NC, NV, NC>;
+  using Sparse = SparseSolver<kThreads, NC, NV>;
   using Dense = DenseSystem<kThreads, NC, NV>;
 
+  Reductions<kThreads> reductions;
   union {
-    typename Sparse::Shared sparse;
+    Sparse sparse;
+    char room_for_sparse[Sparse::kMostBytes];
     typename Dense::Shared dense;
   };
-  Reductions<kThreads> reductions;
 };
 
 template <class Layout>
@@ -30,20 +32,18 @@ __global__ __launch_bounds__(Layout::kThreads,
                              Layout::kBlocks) void bucket_kernel(const Batch<float> batch) {
   Layout& shared = shared_memory<Layout>();
   const Problem<float> problem = batch[blockIdx.x];
-  wait_for_previous_kernel();
-  typename Layout::Sparse sparse(shared.sparse);
-  if (sparse.load(problem)) return affine_scaling(sparse, problem, shared.reductions);
+  if (shared.sparse.solve(problem, shared.reductions)) return;
   __syncthreads();
   typename Layout::Dense dense(shared.dense, problem);
   affine_scaling(dense, problem, shared.reductions);
 }
 
 template <int kIndex>
-cudaError_t launch_bucket(const Batch<float>& batch, cudaStream_t stream) {
+cudaError_t launch_bucket(const Batch<float>& batch, const Device& device, cudaStream_t stream) {
   constexpr Bucket kBucket = kBuckets[kIndex];
   using Layout = BucketLayout<kBucket.nc, kBucket.nv>;
-  return launch<bucket_kernel<Layout>>({batch.count, Layout::kThreads, sizeof(Layout)}, stream,
-                                       batch);
+  return launch<bucket_kernel<Layout>>({batch.count, Layout::kThreads, sizeof(Layout)}, device,
+                                       stream, batch);
 }
 
 }  // namespace lplb::ipm

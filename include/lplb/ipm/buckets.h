@@ -9,7 +9,7 @@ struct Bucket {
   int nc, nv;
 };
 
-// A problem runs in the first bucket that holds it, and in the tiled kernel if none does.
+// A problem runs in the first bucket that holds it and fits the GPU, or else in the large kernel.
 inline constexpr std::array kBuckets{Bucket{24, 56},  Bucket{32, 56},  Bucket{48, 88},
                                      Bucket{64, 104}, Bucket{96, 168}, Bucket{128, 200}};
 

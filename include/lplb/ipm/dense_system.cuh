@@ -1,4 +1,8 @@
 // The System of affine_scaling() for any A that fits shared memory.
+//
+// A step has three phases, with a barrier between them: each column's thread publishes its weight;
+// the warps share out the tiles of the normal matrix; and GaussJordan solves it. Then each column's
+// thread finds its own step. A is never written after the constructor.
 #pragma once
 
 #include "lplb/dense/gauss_jordan.cuh"
@@ -15,8 +19,6 @@ class DenseSystem {
   static_assert(NC % 8 == 0 && NV <= kThreads && SolverShared::kWarps <= kWarps);
 
  public:
-  static constexpr int kColumns = 1;
-
   struct Shared {
     // Row nc is c, so that column nc of the Gram matrix is the right-hand side. Zeros pad it.
     alignas(16) float a[NC + 8][NV];
@@ -49,9 +51,9 @@ class DenseSystem {
     if (threadIdx.x < NC) s_.b[threadIdx.x] = my_b;
   }
 
-  __device__ __forceinline__ void step(const float (&x)[1], float (&step)[1], bool refine) {
+  __device__ __forceinline__ float step(float x, float /*length*/, bool refine) {
     const int j = threadIdx.x;
-    if (j < NV) s_.weight[j] = x[0] * x[0];
+    if (j < NV) s_.weight[j] = x * x;
     __syncthreads();
     // About one run of tiles for each warp.
     constexpr int kTiles = NC <= 24 ? 1 : NC <= 48 ? 2 : NC <= 64 ? 3 : 4;
@@ -64,17 +66,17 @@ class DenseSystem {
     solver.solve([&](int i, int k) { return s_.normal[min(i, k)][max(i, k)]; }, rhs);
     float cost = j < nv_ ? s_.a[nc_][j] - column_times_solution(j) : 0.f;
     if (refine && needs_refinement()) {
-      multiply(x[0] * x[0] * cost, [&](int i, float sum) { s_.normal[i][nc_] = sum; });
+      multiply(x * x * cost, [&](int i, float sum) { s_.normal[i][nc_] = sum; });
       __syncthreads();
       solver.solve_again(rhs);
       if (j < nv_) cost -= column_times_solution(j);
     }
-    step[0] = x[0] * cost;
+    return x * cost;
   }
 
-  __device__ __forceinline__ float residual(const float (&x)[1]) {
+  __device__ __forceinline__ float residual(float x) {
     float largest = 0.f;
-    multiply(x[0], [&](int i, float sum) { largest = max_magnitude(largest, sum - s_.b[i]); });
+    multiply(x, [&](int i, float sum) { largest = max_magnitude(largest, sum - s_.b[i]); });
     return largest;
   }
 

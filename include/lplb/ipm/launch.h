@@ -3,18 +3,17 @@
 
 #include <cuda_runtime_api.h>
 
+#include "lplb/common/workspace.h"
 #include "lplb/ipm/problem.h"
 
 namespace lplb::ipm {
 
-template <int kIndex>  // into kBuckets
-cudaError_t launch_bucket(const Batch<float>& batch, cudaStream_t stream);
+// For an index into kBuckets. It returns kTooLittleShared if the bucket does not fit the GPU.
+template <int kIndex>
+cudaError_t launch_bucket(const Batch<float>& batch, const Device& device, cudaStream_t stream);
 
-// The tiled kernel's blocks take problems in turn. Each needs tiled_workspace(nc) floats.
-cudaError_t launch_tiled(const Batch<float>& batch, int blocks, float* workspace,
+Workspace large_workspace(const Batch<float>& batch, const Device& device);
+cudaError_t launch_large(const Batch<float>& batch, Workspace workspace, const Device& device,
                          cudaStream_t stream);
-
-LPLB_HOST_DEVICE int tiled_stride(int nc) { return round_up(nc, 32); }
-LPLB_HOST_DEVICE int tiled_workspace(int nc) { return nc * tiled_stride(nc); }
 
 }  // namespace lplb::ipm

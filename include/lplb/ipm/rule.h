@@ -1,4 +1,7 @@
 // The constants and decisions of the affine-scaling iteration, for both devices.
+//
+// From x = 1, a step is d = X (c - A^T y) with (A X^2 A^T + ridge) y = A X^2 c, and x becomes
+// x (1 - length d). Invariant: x stays positive, and but for rounding A x stays as it was.
 #pragma once
 
 #include "lplb/common/math.h"
@@ -19,14 +22,16 @@ constexpr int kUnguardedSteps = 5;
 // cost a second time, which changes nothing in exact arithmetic.
 constexpr int kRefinedSteps = 3;
 
-// x shrinks by step * step_length(top), where `top` is the largest step.
+// `top` is the largest step.
 template <class T>
 LPLB_HOST_DEVICE T step_length(T top) {
-#ifdef __CUDA_ARCH__
-  return top > 1e-9f ? __fdividef(0.999f, top) : 1.f;
-#else
-  return top > T(1e-9) ? T(0.999) / top : T(1);
-#endif
+  const T length = T(0.999) * quick_reciprocal(top);
+  return top > T(1e-9) ? length : T(1);
+}
+
+template <class T>
+LPLB_HOST_DEVICE T moved(T x, T step, T length) {
+  return x * (1 - step * length);
 }
 
 // Whether the verdict on the iterate after step `done`, counted from 0, can affect the result.

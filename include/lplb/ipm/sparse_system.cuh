@@ -1,259 +1,246 @@
-// The System of affine_scaling() for an A with the pattern of a balancing LP.
+// The System of affine_scaling() for an A with the pattern of a balancing LP, and at most N ranks.
 //
-// The groups' block of the normal matrix is diagonal but for the artificial column, so they are
+// The splits' block of the normal matrix is diagonal but for the last two columns, so they are
 // eliminated in closed form, and only the ranks need pivots in sequence. docs/solve_ipm.md has the
-// formulas. Each column is first divided by its value in its group, which makes that value 1.
+// formulas. Each column is first divided by its value in its split, which makes that value 1.
+//
+// A step has four phases, with a barrier between them:
+//   1. each column's thread eliminates its split, and writes its share for its rank;
+//   2. each rank's thread sums those, others sum the links, and the last warp the last two columns;
+//   3. the last warps solve the ranks' system;
+//   4. each column's thread finds its step, and publishes it for the other copies of its split.
+// Invariant: no phase reads what it writes. Those copies take the step themselves in phase 1, so
+// the barrier of affine_scaling()'s reduction is the only one between two steps.
 #pragma once
 
-#include "lplb/dense/gauss_jordan.cuh"
-#include "lplb/ipm/rule.h"
-#include "lplb/ipm/sparse_pattern.cuh"
+#include "lplb/ipm/last_columns.cuh"
+#include "lplb/ipm/links.cuh"
+#include "lplb/ipm/sparse_memory.cuh"
 
 namespace lplb::ipm {
 
-template <int kThreads, int NC, int NV, int kMaxRanks>
+// One warp needs no barrier, and more of them share the work. These numbers were the fastest.
+LPLB_HOST_DEVICE constexpr int warps_for(int ranks) {
+  return ranks <= 16 ? 1 : ranks <= 32 ? 2 : ranks <= 64 ? 4 : 8;
+}
+
+template <class Pattern, int N>
+using RankSolver = dense::PairElimination<N, warps_for(N), Pattern::kThreads, Pattern::kMaxRanks>;
+
+// Where the block has warps to spare for RankSolver, they run an instance of their own. Then they
+// keep no column in their registers, and have them all for their rows.
+enum class Role { kColumns, kRanks, kBoth };
+
+template <class Pattern, int N, Role kRole>
 class SparseSystem {
-  using Pattern = SparsePattern<kThreads, NC, NV, kMaxRanks>;
-  using SolverShared = dense::GaussJordanShared<kMaxRanks>;
-  static constexpr int kWarps = kThreads / 32, kStride = kMaxRanks + 4;
-  static_assert(SolverShared::kWarps <= kWarps);
-  static_assert(kStride % 8 == 4, "the 16-byte loads of eight rows must fall in different banks");
-
-  // A column, as the other members of its group see it.
-  struct alignas(16) Member {
-    float weight, in_rank, cost;
-    int rank;
-  };
-
-  // What a column adds to its rank's row of the reduced system.
-  struct alignas(16) Share {
-    float diagonal, rhs, artificial, unused;
-  };
-
-  // The artificial column once the groups are eliminated.
-  struct alignas(16) Artificial {
-    float weight, cost, damping, unused;
-  };
+  using Shared = SparseMemory<Pattern>;
+  using Copy = typename Shared::Copy;
+  static constexpr int kThreads = Pattern::kThreads, kRun = Pattern::kRun;
+  using Solver = RankSolver<Pattern, N>;
 
  public:
-  static constexpr int kColumns = 1;
-
-  struct Shared {
-    typename Pattern::Shared pattern;
-    union {
-      Member member;  // in a group's row
-      Share share;    // in a rank's row
-      float product;  // for the residual
-    } entries[Pattern::kMaxEntries];
-    // The reduced system, less the last two columns' outer products.
-    alignas(16) float reduced[kMaxRanks][kStride];
-    alignas(16) float peak[kMaxRanks], artificial[kMaxRanks], rhs[kMaxRanks];
-    float coupling[NC * NC / 4];  // groups x ranks, over the root of the group's pivot
-    float2 group_terms[NC];       // what a group adds to the stiffness, and takes from the cost
-    float last_x[2], last_cost[2];
-    Artificial reduced_artificial;
-    SolverShared solver;
-  };
-
-  __device__ __forceinline__ explicit SparseSystem(Shared& shared) : s_(shared) {}
-
-  // Every thread of the block calls. False if A does not have the pattern; then a barrier must
-  // come before the shared memory is put to other use.
-  __device__ __forceinline__ bool load(const Problem<float>& problem) {
-    const int t = threadIdx.x;
-    nv_ = problem.nv;
-    const float cost = t < nv_ ? problem.c[t] : 0.f;
-    b_ = t < problem.nc ? problem.b[t] : 0.f;
+  // Every thread of the block calls. Holds a barrier.
+  __device__ __forceinline__ SparseSystem(Shared& shared, const Pattern& pattern,
+                                          const Problem<float>& problem)
+      : s_(shared),
+        pattern_(pattern),
+        nv_(problem.nv),
+        warp_(warp_id()),
+        links_(shared.end(), shared.pattern, pattern),
+        last_(shared.last, pattern) {
+    const auto& column = pattern.column;
+    const float scale = quick_reciprocal(column.in_split);
+    me_ = {column.in_rank * scale, column.cost * scale, max(column.rank, 0), int(threadIdx.x + 1)};
+    if (column.split >= 0) s_.entries[column.split_entry].copy = me_;
+    publish({column.in_split, 0.f});
+    if (pattern.row.rank >= 0) s_.peak[pattern.row.rank] = pattern.row.peak;
+    if constexpr (Solver::kThreads > 32) Solver::Barrier::prepare();
+    meet_block();
+    if constexpr (kRole == Role::kRanks) return;
+    links_.find_own();
 #pragma unroll
-    for (int i = 0; i < Pattern::kMaxEntries; i += kThreads)
-      if (i + t < Pattern::kMaxEntries) s_.entries[i + t].member = {};
-    if (!pattern_.find(s_.pattern, problem)) return false;
-
-    const auto& column = pattern_.column;
-    const float scale = __fdividef(1.f, column.in_group);
-    me_ = {0.f, column.in_rank * scale, cost * scale, max(column.rank, 0)};
-    if (column.group >= 0) s_.entries[column.group_entry].member = me_;
-    if (t == nv_ - 2 || t == nv_ - 1) s_.last_cost[t - (nv_ - 2)] = cost;
-
-    const float artificial = pattern_.row.artificial;
-    if (t < pattern_.groups)  // stands for a group without members
-      s_.group_terms[t] = {artificial * artificial * (1.f / kRidge<float>), 0.f};
-    else if (t - pattern_.groups < kMaxRanks)
-      s_.peak[t - pattern_.groups] = pattern_.row.peak, s_.artificial[t - pattern_.groups] = 0.f;
-    for (int i = t; i < pattern_.ranks * (kStride / 4); i += kThreads)
-      reinterpret_cast<float4*>(s_.reduced)[i] = {};
-    return true;
+    for (int k = 0; k < kRun; ++k) first_copies_[k] = s_.entries[column.copies.begin + k].copy;
   }
 
   // The closed forms cancel nothing large, so there is nothing to refine.
-  __device__ __forceinline__ void step(const float (&x)[1], float (&step)[1], bool /*refine*/) {
-    const auto& column = pattern_.column;
-    const float scaled_x = x[0] * column.in_group;
-    me_.weight = scaled_x * scaled_x;
-    if (column.group >= 0) s_.entries[column.group_entry].member.weight = me_.weight;
-    publish_last(x[0]);
-    __syncthreads();
-    const float inverse_pivot = eliminate_group();
-    __syncthreads();
-    sum_rank();
-    sum_links();
-    if (warp_id() == kWarps - 1) sum_artificial();
-    __syncthreads();
+  __device__ __forceinline__ float step(float x, float length, bool /*refine*/) {
+    const bool has_columns = kRole != Role::kRanks && 32 * warp_ < nv_;
+    const float scaled_x = x * pattern_.column.in_split;
+    length_ = length;
+    const float inverse_pivot = has_columns ? eliminate_split() : 0.f;
+    meet_block();
 
-    const Artificial artificial = s_.reduced_artificial;
-    const float peak_weight = s_.last_x[0] * s_.last_x[0];
-    dense::solve_once(
-        s_.solver, pattern_.ranks,
-        [&](int i, int j) {  // each product is the same for (j, i)
-          return fmaf(
-              peak_weight, s_.peak[i] * s_.peak[j],
-              fmaf(artificial.weight, s_.artificial[i] * s_.artificial[j], s_.reduced[i][j]));
-        },
-        [&](int i) {
-          return s_.rhs[i] + peak_weight * s_.last_cost[0] * s_.peak[i] +
-                 artificial.weight * artificial.cost * s_.artificial[i];
-        });
-    step[0] = 32 * warp_id() < nv_ ? scaled_x * reduced_cost(artificial, inverse_pivot) : 0.f;
+    if constexpr (kRole != Role::kRanks) {
+      if (pattern_.row.rank >= 0) sum_rank();
+      links_.sum();
+    }
+    if (is_from(kThreads - 32)) last_.sum(weight_of(nv_ - 1), weight_of(nv_));
+    meet_block();
+
+    if (is_from(Solver::kFirst)) solve_ranks();
+    meet_block();
+
+    const float step = has_columns ? scaled_x * reduced_cost(inverse_pivot) : 0.f;
+    turn_ ^= 1;
+    if (has_columns) publish({scaled_x, step});
+    return step;
   }
 
-  __device__ __forceinline__ float residual(const float (&x)[1]) {
+  __device__ __forceinline__ float residual(float x) {
     const auto& column = pattern_.column;
     const auto& row = pattern_.row;
-    if (column.group >= 0) s_.entries[column.group_entry].product = column.in_group * x[0];
-    if (column.rank >= 0) s_.entries[column.rank_entry].product = column.in_rank * x[0];
-    publish_last(x[0]);
-    __syncthreads();
-    float sum = row.peak * s_.last_x[0] + row.artificial * s_.last_x[1] - b_;
-    for_each(row.entries, [&](const auto& entry) { sum += entry.product; });
+    if constexpr (kRole == Role::kRanks) return meet_block(), 0.f;
+    if (column.split >= 0) s_.products[column.split_entry] = column.in_split * x;
+    if (column.rank >= 0) s_.products[column.rank_entry] = column.in_rank * x;
+    if (const unsigned index = threadIdx.x - (nv_ - 2); index < 2) s_.last_x[index] = x;
+    meet_block();
+    float sum = row.peak * s_.last_x[0] + row.artificial * s_.last_x[1] - row.rhs;
+    each_in_row([&](int at) { sum += s_.products[at]; });
     return sum;
   }
 
  private:
-  // A run at a time, so that its loads overlap. The padding is zero. With a scheduler for each
-  // warp, all take the first run without a branch. With more warps, idle ones would delay the
-  // others.
+  using Step = typename Shared::Step;
+
+  __device__ __forceinline__ bool is_from(int first_thread) const {
+    if (kRole == Role::kRanks && first_thread == Solver::kFirst) return true;
+    return kRole != Role::kColumns && 32 * warp_ >= first_thread;
+  }
+
+  __device__ __forceinline__ void publish(Step step) {
+    own_step_ = step;
+    if (threadIdx.x < nv_) s_.steps[turn_][threadIdx.x + 1] = step;
+  }
+
+  __device__ __forceinline__ float weight_after(Step step) const {
+    const float x = moved(step.from, step.step, length_);
+    return x * x;
+  }
+  __device__ __forceinline__ float weight_of(int column_from_one) const {
+    return weight_after(s_.steps[turn_][column_from_one]);
+  }
+
+  // A run at a time, so that its loads overlap. The padding is zero, so the first needs no test.
   template <class Visit>
-  __device__ __forceinline__ void for_each(typename Pattern::Range range, Visit visit) const {
-    const auto visit_run = [&](int at) {
-#pragma unroll
-      for (int k = 0; k < Pattern::kRun; ++k) visit(s_.entries[at + k]);
-    };
-    constexpr int kUntested = kWarps <= 4 ? Pattern::kRun : 0;
-    if constexpr (kUntested) visit_run(range.begin);
+  __device__ __forceinline__ void each_after_first_run(typename Pattern::Range range,
+                                                       Visit visit) const {
 #pragma unroll 1
-    for (int at = range.begin + kUntested; at < range.end; at += Pattern::kRun) visit_run(at);
+    for (int at = range.begin + kRun; at < range.end; at += kRun)
+#pragma unroll
+      for (int k = 0; k < kRun; ++k) visit(at + k);
   }
 
-  __device__ __forceinline__ void publish_last(float x) {
-    const unsigned index = threadIdx.x - (nv_ - 2);
-    if (index < 2) s_.last_x[index] = x;
+  template <class Visit>
+  __device__ __forceinline__ void each_in_row(Visit visit) const {
+    const auto [begin, end] = pattern_.row.entries;
+    const int second = begin + kRun < end ? begin + kRun : 0;
+#pragma unroll
+    for (int k = 0; k < 2 * kRun; ++k) visit(k < kRun ? begin + k : second + k - kRun);
+    each_after_first_run({begin + kRun, end}, visit);
   }
 
-  // A column outside any group acts as if it were in one with no members and a ridge of 1.
-  __device__ __forceinline__ float ridge() const {
-    return pattern_.column.group >= 0 ? kRidge<float> : 1.f;
-  }
-
-  // Sums of differences, not differences of sums: one weight often dwarfs the rest of its group.
-  __device__ __forceinline__ float eliminate_group() {
-    const auto& column = pattern_.column;
-    float pivot = ridge(), in_rank = ridge() * me_.in_rank, cost = ridge() * me_.cost, link = 0.f;
-    for_each(column.members, [&](const auto& entry) {
-      const Member other = entry.member;
-      const float in_my_rank = other.rank == me_.rank ? other.in_rank : 0.f;
-      pivot += other.weight;
-      link += other.weight * in_my_rank;
-      in_rank += other.weight * (me_.in_rank - in_my_rank);
-      cost += other.weight * (me_.cost - other.cost);
+  // Calls `visit(copy, weight)` for each copy of this column's split, itself too.
+  template <class Visit>
+  __device__ __forceinline__ void each_copy(Visit visit) const {
+#pragma unroll
+    for (int k = 0; k < kRun; ++k) visit(first_copies_[k], first_weights_[k]);
+    each_after_first_run(pattern_.column.copies, [&](int at) {
+      const Copy copy = s_.entries[at].copy;
+      visit(copy, weight_of(copy.column_from_one));
     });
-    const float inverse_pivot = __fdividef(1.f, pivot), artificial = column.group_artificial;
-    const float part = me_.weight * inverse_pivot * me_.in_rank;
+  }
+
+  // A column outside any split acts as if it were in one with no copies and a ridge of 1.
+  __device__ __forceinline__ float ridge() const {
+    return pattern_.column.split >= 0 ? kRidge<float> : 1.f;
+  }
+
+  // Sums of differences, not differences of sums: one weight often dwarfs the rest of its split.
+  __device__ __forceinline__ float eliminate_split() {
+    const auto& column = pattern_.column;
+#pragma unroll
+    for (int k = 0; k < kRun; ++k) first_weights_[k] = weight_of(first_copies_[k].column_from_one);
+    float pivot = ridge(), in_rank = ridge() * me_.in_rank, cost = ridge() * me_.cost, link = 0.f;
+    each_copy([&](const Copy& other, float weight) {
+      const float in_my_rank = other.rank == me_.rank ? other.in_rank : 0.f;
+      pivot += weight;
+      link += weight * in_my_rank;
+      in_rank += weight * (me_.in_rank - in_my_rank);
+      cost += weight * (me_.cost - other.cost);
+    });
+    const float inverse_pivot = quick_reciprocal(pivot);
+    const float part = weight_after(own_step_) * me_.in_rank * inverse_pivot;
     if (column.rank >= 0)
-      s_.entries[column.rank_entry].share = {part * in_rank, part * cost, part * artificial, 0.f};
-    if (column.first_of_link)
-      s_.coupling[column.group * pattern_.ranks + column.rank] = link * rsqrtf(pivot);
-    if (column.group >= 0 && column.group_entry == column.members.begin)
-      s_.group_terms[column.group] = {artificial * artificial * inverse_pivot,
-                                      artificial * (me_.cost - cost * inverse_pivot)};
+      s_.entries[column.rank_entry].share = {part * in_rank, part * cost,
+                                             part * column.split_artificial, 0.f};
+    if (column.first_of_link) links_.couple(link * dense::quick_inverse_root(pivot));
+    if (column.first_of_split) last_.add_split(inverse_pivot, me_.cost - cost * inverse_pivot);
     return inverse_pivot;
   }
 
   __device__ __forceinline__ void sum_rank() {
-    const unsigned rank = threadIdx.x - pattern_.groups;
-    if (rank >= pattern_.ranks) return;
+    const int rank = pattern_.row.rank;
     float diagonal = kRidge<float>, rhs = 0.f, artificial = pattern_.row.artificial;
-    for_each(pattern_.row.entries, [&](const auto& entry) {
-      const Share share = entry.share;
+    each_in_row([&](int at) {
+      const auto share = s_.entries[at].share;
       diagonal += share.diagonal, rhs += share.rhs, artificial -= share.artificial;
     });
-    s_.reduced[rank][rank] = diagonal, s_.rhs[rank] = rhs, s_.artificial[rank] = artificial;
+    links_.matrix()[rank][rank] = diagonal, s_.rhs[rank] = rhs, s_.artificial[rank] = artificial;
   }
 
-  // Starts at the last warp but one and goes down, away from the warps that have other sums.
-  __device__ __forceinline__ void sum_links() {
-    const int ranks = pattern_.ranks;
-    for (int at = (2 * kThreads - 33 - threadIdx.x) % kThreads; at < pattern_.links;
-         at += kThreads) {
-      const uchar2 link = s_.pattern.links[at];
-      uint32_t common[Pattern::kGroupWords];
-#pragma unroll
-      for (int w = 0; w < Pattern::kGroupWords; ++w)
-        common[w] = s_.pattern.groups_of_rank[w][link.x] & s_.pattern.groups_of_rank[w][link.y];
-      float sum = 0.f;
-#pragma unroll
-      for (int w = 0; w < Pattern::kGroupWords; ++w)
-        for (; common[w]; common[w] &= common[w] - 1) {
-          const float* coupling = s_.coupling + (32 * w + __ffs(common[w]) - 1) * ranks;
-          sum -= coupling[link.x] * coupling[link.y];
-        }
-      s_.reduced[link.x][link.y] = s_.reduced[link.y][link.x] = sum;
-    }
-  }
-
-  __device__ __forceinline__ void sum_artificial() {
-    float stiffness = 0.f, pull = 0.f;
-#pragma unroll
-    for (int w = 0; w < Pattern::kGroupWords; ++w) {
-      const int group = lane_id() + 32 * w;
-      const float2 terms = group < pattern_.groups ? s_.group_terms[group] : float2{};
-      stiffness += terms.x, pull += terms.y;
-    }
-    const float weight = s_.last_x[1] * s_.last_x[1], cost = s_.last_cost[1] - warp_sum(pull);
-    const float damping = __fdividef(1.f, fmaf(weight, warp_sum(stiffness), 1.f));
-    if (lane_id() == 0) s_.reduced_artificial = {weight * damping, cost, damping, 0.f};
+  // The last two columns add an outer product each. Their factors are rounded before they are
+  // multiplied, so that (i, j) and (j, i) get the same bits.
+  __device__ __forceinline__ void solve_ranks() {
+    const auto last = last_.reduced();
+    const auto in_row = [&](int i) { return last.in_row(s_.peak[i], s_.artificial[i]); };
+    const auto entry = [&](float link, float2 left, float2 right) {
+      return fmaf(last.peak_weight, __fmul_rn(left.x, right.x),
+                  fmaf(last.weight, __fmul_rn(left.y, right.y), link));
+    };
+    const auto entries = [&](int i, int j) -> float2 {
+      const auto two = [&](const float* from) { return reinterpret_cast<const float2&>(from[j]); };
+      const float2 links = two(links_.matrix()[i]), peak = two(s_.peak),
+                   artificial = two(s_.artificial);
+      return {entry(links.x, in_row(i), last.in_row(peak.x, artificial.x)),
+              entry(links.y, in_row(i), last.in_row(peak.y, artificial.y))};
+    };
+    const auto diagonal_and_rhs = [&](int i) -> float2 {
+      const float2 mine = in_row(i);
+      return {entry(links_.matrix()[i][i], mine, mine),
+              s_.rhs[i] + last.peak_weight * last.peak_cost * mine.x +
+                  last.weight * last.cost * mine.y};
+    };
+    Solver(s_.solver, warp_).solve(entries, diagonal_and_rhs, [&](int i, float y) {
+      const float2 mine = in_row(i);
+      s_.solution[i] = y, s_.last_products[i] = {mine.x * y, mine.y * y};
+    });
   }
 
   // c - A^T y for this thread's scaled column. Whole warps call.
-  __device__ __forceinline__ float reduced_cost(const Artificial& artificial,
-                                                float inverse_pivot) const {
-    const float* y = s_.solver.solution;
-    float peak_dot = 0.f, artificial_dot = 0.f;
-#pragma unroll
-    for (int r = 0; r < SolverShared::kMaxRows; ++r) {
-      const int i = lane_id() + 32 * r;
-      if (i < pattern_.ranks)
-        peak_dot += s_.peak[i] * y[i], artificial_dot += s_.artificial[i] * y[i];
-    }
-    const float peak_cost = s_.last_cost[0] - warp_sum(peak_dot);
-    const float artificial_cost = artificial.cost - warp_sum(artificial_dot);
-
+  __device__ __forceinline__ float reduced_cost(float inverse_pivot) const {
+    const float* y = s_.solution;
+    const auto last = last_.solved(sum_of_pairs<N>(s_.last_products));
     const float mine = fmaf(-me_.in_rank, y[me_.rank], me_.cost);
     float sum = ridge() * mine;
-    for_each(pattern_.column.members, [&](const auto& entry) {
-      const Member other = entry.member;
-      sum += other.weight * (mine - fmaf(-other.in_rank, y[other.rank], other.cost));
+    each_copy([&](const Copy& other, float weight) {
+      sum += weight * (mine - fmaf(-other.in_rank, y[other.rank], other.cost));
     });
-    sum -= pattern_.column.group_artificial * artificial.weight * artificial_cost;
-    if (threadIdx.x == nv_ - 2) return peak_cost;
-    if (threadIdx.x == nv_ - 1) return artificial_cost * artificial.damping;
-    return sum * inverse_pivot;
+    if (threadIdx.x == nv_ - 2) return last.peak_cost;
+    if (threadIdx.x == nv_ - 1) return last.artificial_cost;
+    return (sum - last.in_own_split) * inverse_pivot;
   }
 
   Shared& s_;
-  Pattern pattern_;
-  Member me_;
-  float b_;
-  int nv_;
+  const Pattern& pattern_;
+  const int nv_, warp_;
+  // The last warp has another sum.
+  Links<Pattern, N, kRole == Role::kBoth ? kThreads - 32 : Solver::kFirst, Solver::kThreads == 32>
+      links_;
+  const LastColumns<Pattern> last_;
+  Copy me_, first_copies_[kRun];
+  float first_weights_[kRun], length_;
+  Step own_step_;
+  int turn_ = 0;
 };
 
 }  // namespace lplb::ipm

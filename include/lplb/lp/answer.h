@@ -27,11 +27,11 @@ class Answer {
       const Coordinate<T>& at = point.at[j];
       if (j >= p_.columns) {
         const T y = point.y[j - p_.columns] * per_tau;
-        return {v.is_fixed() ? y : is_finite(v.upper) ? least(y, T(0)) : 0};
+        return {v.is_fixed() ? y : isfinite(v.upper) ? min(y, T(0)) : 0};
       }
       if (v.is_fixed()) return by_sign(at.residual * per_tau, v.lower);
       return {at.sides[0].dual * per_tau, 0 - at.sides[1].dual * per_tau,
-              least(greatest(at.value * per_tau, v.lower), v.upper)};
+              min(max(at.value * per_tau, v.lower), v.upper)};
     });
     objective_ = fitted(objective * p_.value_unit * p_.cost_unit);
   }
@@ -67,11 +67,11 @@ class Answer {
   static constexpr T kLargest = std::numeric_limits<T>::max();
 
   LPLB_HOST_DEVICE static Entry by_sign(T reduced_cost, T value) {
-    return {greatest(reduced_cost, T(0)), least(reduced_cost, T(0)), value};
+    return {max(reduced_cost, T(0)), min(reduced_cost, T(0)), value};
   }
 
   LPLB_HOST_DEVICE T fitted(T value) {
-    if (!(magnitude(value) > kLargest)) return value;
+    if (!(fabs(value) > kLargest)) return value;
     return overflowed_ = true, value < 0 ? -kLargest : kLargest;
   }
 

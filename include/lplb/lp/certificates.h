@@ -75,18 +75,18 @@ class Certificates {
           team_.each(p_.columns, [&](int j) {
             const Variable<T> v = p_.variables[j];
             const T value = point_.at[j].value;
-            const T kept = magnitude(value) > cut && !is_finite(v.bound_towards(value)) ? value : 0;
-            point_.at[j].ray = kept, d_.by_column[j] = magnitude(kept);
-            gain -= v.cost * kept, terms += magnitude(v.cost * kept);
+            const T kept = fabs(value) > cut && !isfinite(v.bound_towards(value)) ? value : 0;
+            point_.at[j].ray = kept, d_.by_column[j] = fabs(kept);
+            gain -= v.cost * kept, terms += fabs(v.cost * kept);
           });
           normal_.template multiply<true>(d_.by_column, [&](int i, T sum) { d_.by_row[i] = sum; });
           team_.each(p_.columns, [&](int j) { d_.by_column[j] = point_.at[j].ray; });
           normal_.multiply(d_.by_column, [&](int i, T sum) {
             const Variable<T> v = p_.variables[p_.columns + i];
-            if (!is_finite(v.bound_towards(sum))) return;
-            const T weighted = magnitude(sum) * stricter(p_.c_size / p_.cost_unit * v.unit);
-            excess = greatest(excess,
-                              magnitude(sum) <= rounding() * d_.by_row[i] ? weighted : T(INFINITY));
+            if (!isfinite(v.bound_towards(sum))) return;
+            const T weighted = fabs(sum) * stricter(p_.c_size / p_.cost_unit * v.unit);
+            excess = max(excess,
+                              fabs(sum) <= rounding() * d_.by_row[i] ? weighted : T(INFINITY));
           });
           team_.sums(gain, terms), team_.maxima(excess);
           team_.each(p_.columns, [&](int j) { point_.at[j].ray /= gain; });
@@ -105,26 +105,26 @@ class Certificates {
         [&](T cut) {
           const auto kept = [&](int i) {
             const T y = d_.y[i];
-            const bool has_bound = is_finite(p_.variables[p_.columns + i].bound_towards(-y));
-            return magnitude(y) > cut && has_bound ? y : 0;
+            const bool has_bound = isfinite(p_.variables[p_.columns + i].bound_towards(-y));
+            return fabs(y) > cut && has_bound ? y : 0;
           };
           T value = 0, terms = 0, excess = 0, acts = 0;
           const auto add = [&](const Variable<T>& v, T reduced) {
             if (reduced == 0) return;
             const T least_term = reduced * v.bound_towards(-reduced);
-            value += least_term, terms += magnitude(least_term), acts += !v.is_fixed();
+            value += least_term, terms += fabs(least_term), acts += !v.is_fixed();
           };
-          team_.each(p_.rows, [&](int i) { d_.by_row[i] = magnitude(kept(i)); });
+          team_.each(p_.rows, [&](int i) { d_.by_row[i] = fabs(kept(i)); });
           normal_.template multiply_transposed<true>(d_.by_row,
                                                      [&](int j, T sum) { d_.by_column[j] = sum; });
           team_.each(p_.rows,
                      [&](int i) { add(p_.variables[p_.columns + i], d_.by_row[i] = kept(i)); });
           normal_.multiply_transposed(d_.by_row, [&](int j, T sum) {
             const Variable<T> v = p_.variables[j];
-            const bool is_zero = !v.is_fixed() && magnitude(sum) <= rounding() * d_.by_column[j];
-            if (is_zero && !is_finite(v.bound_towards(sum)))
+            const bool is_zero = !v.is_fixed() && fabs(sum) <= rounding() * d_.by_column[j];
+            if (is_zero && !isfinite(v.bound_towards(sum)))
               excess =
-                  greatest(excess, magnitude(sum) * stricter(p_.b_size / p_.value_unit / v.unit));
+                  max(excess, fabs(sum) * stricter(p_.b_size / p_.value_unit / v.unit));
             add(v, d_.by_column[j] = is_zero ? 0 : -sum);
           });
           team_.sums(value, terms, acts), team_.maxima(excess);
@@ -162,20 +162,20 @@ class Certificates {
     }
   }
 
-  LPLB_HOST_DEVICE T rounding() const { return greatest(tolerance_ * T(0.001), 16 * kEpsilon<T>); }
+  LPLB_HOST_DEVICE T rounding() const { return max(tolerance_ * T(0.001), 16 * kEpsilon<T>); }
 
   // The weight of an error that is to be small on the caller's scale too.
-  LPLB_HOST_DEVICE T stricter(T ratio) const { return greatest(T(1), ratio / p_.a_size); }
+  LPLB_HOST_DEVICE T stricter(T ratio) const { return max(T(1), ratio / p_.a_size); }
 
   LPLB_HOST_DEVICE bool holds(T value, T terms, T excess) const {
-    return value > greatest(tolerance_ / 2, 16 * kEpsilon<T>) * terms &&
+    return value > max(tolerance_ / 2, 16 * kEpsilon<T>) * terms &&
            excess <= tolerance_ * value;
   }
 
   template <class Entry, class Try>
   LPLB_HOST_DEVICE bool with_cuts(int count, Entry entry, Try passes) {
     T largest = 0;
-    team_.each(count, [&](int i) { largest = greatest(largest, magnitude(entry(i))); });
+    team_.each(count, [&](int i) { largest = max(largest, fabs(entry(i))); });
     team_.maxima(largest);
     LPLB_ROLLED
     for (T share = kEpsilon<T>; share < T(0.1); share *= sizeof(T) == 4 ? 16 : 256)

@@ -2,7 +2,9 @@
 // decided. solver.h has the method.
 //
 // A program that fits shared memory has all of its arrays there. Any other has a workspace, and a
-// cluster whose other blocks help with the normal matrix.
+// cluster whose other blocks help with the normal matrix. Between barriers, an entry of a vector is
+// one thread's. The barriers are those of BlockTeam's reductions and of BlockNormalEquations, and
+// one after each program.
 #pragma once
 
 #include "lplb/common/block_team.cuh"
@@ -64,33 +66,31 @@ Footprint footprint(const Batch<T>& batch) {
 }
 
 template <class T>
-Workspace workspace_for(const Batch<T>& batch, int multiprocessors) {
-  return footprint<false>(batch).workspace(batch.count, multiprocessors);
+Workspace workspace_for(const Batch<T>& batch, const Device& device) {
+  return footprint<false>(batch).workspace(batch.count, device);
 }
 
 template <class T>
-cudaError_t launch(const Batch<T>& batch, Workspace workspace, int multiprocessors,
+cudaError_t launch(const Batch<T>& batch, Workspace workspace, const Device& device,
                    cudaStream_t stream) {
   // A thread for each variable, and a warp for each tile of the normal matrix, as far as they go.
   const int rows = batch.rows(), strips = ceil_div(rows, 32);
-  const int warps = greatest(strips * (strips + 1), ceil_div(rows + batch.columns, 32));
-  Grid grid{workspace.blocks, least(32 * warps, most_threads(!workspace.bytes)),
-            footprint<false>(batch).shared_bytes()};
+  const int warps = max(strips * (strips + 1), ceil_div(rows + batch.columns, 32));
+  Grid grid{workspace.blocks, min(32 * warps, most_threads(!workspace.bytes)),
+            footprint<false>(batch).shared_bytes(device)};
   const Params<T> params{batch, workspace};
   if (workspace.bytes) {
-    // No block gets less than a tile for each warp, and the clusters still all run at once.
-    const int most = least<int64_t>(kMaxClusterBlocks, multiprocessors / 2 / workspace.blocks);
     grid.cluster_blocks =
-        std::bit_floor<unsigned>(greatest(least(most, strips * (strips + 1) / 16), 1));
+        BlockArrays<T, false, false>::Normal::cluster_blocks(rows, workspace.blocks, device);
     grid.blocks *= grid.cluster_blocks;
-    return lplb::launch<lp_kernel<T, false, false>>(grid, stream, params);
+    return lplb::launch<lp_kernel<T, false, false>>(grid, device, stream, params);
   }
   if (rows > kSmallRows || batch.columns > kSmallColumns)
-    return lplb::launch<lp_kernel<T, false, true>>(grid, stream, params);
+    return lplb::launch<lp_kernel<T, false, true>>(grid, device, stream, params);
   grid.threads =
-      least(32 * greatest(ceil_div(rows, 8), ceil_div(rows + batch.columns, 64)), kSmallThreads);
-  grid.shared_bytes = footprint<true>(batch).shared_bytes();
-  return lplb::launch<lp_kernel<T, true, true>>(grid, stream, params);
+      min(32 * max(ceil_div(rows, 8), ceil_div(rows + batch.columns, 64)), kSmallThreads);
+  grid.shared_bytes = footprint<true>(batch).shared_bytes(device);
+  return lplb::launch<lp_kernel<T, true, true>>(grid, device, stream, params);
 }
 
 }  // namespace lplb::lp

@@ -45,24 +45,24 @@ class Newton {
       : team_(team), normal_(normal), p_(program), point_(point), d_(direction) {}
 
   // For a dual residual that has stalled: along a nearly flat edge, damping holds it up.
-  LPLB_HOST_DEVICE void damp_less() { damping_ = greatest(damping_ / 4, kDamping / 64); }
+  LPLB_HOST_DEVICE void damp_less() { damping_ = max(damping_ / 4, kDamping / 64); }
 
   // Whether a pivot was dropped.
   LPLB_HOST_DEVICE bool factor(T pivot_tolerance) {
     const T mu = point_.mu();
     // Towards a certificate the other weights fall with tau, and the cap must follow.
     const T damping =
-        damping_ * least(greatest(point_.kappa * reciprocal(point_.tau), T(1)), T(32));
+        damping_ * min(max(point_.kappa * reciprocal(point_.tau), T(1)), T(32));
     team_.each(p_.size, [&](int j) {
       Coordinate<T>& at = point_.at[j];
       T curvature = 0;
       at.each_side([&](auto side, int, T) { curvature += side.dual * reciprocal(side.slack); });
       // A variable with no bound nearby gets 1 / kFreedom times the weight of one in the basis.
-      const T per_size = reciprocal(magnitude(at.value) + 1);
-      const T floor = greatest(kFreedom * mu * per_size * per_size, damping);
+      const T per_size = reciprocal(fabs(at.value) + 1);
+      const T floor = max(kFreedom * mu * per_size * per_size, damping);
       const bool is_fixed = p_.variables[j].is_fixed();
-      d_.of[j].damping = is_fixed ? 0 : greatest(floor - curvature, T(0));
-      d_.weights[j] = is_fixed ? 0 : reciprocal(greatest(curvature, floor));
+      d_.of[j].damping = is_fixed ? 0 : max(floor - curvature, T(0));
+      d_.weights[j] = is_fixed ? 0 : reciprocal(max(curvature, floor));
     });
     return normal_.factor(d_.weights, pivot_tolerance);
   }
@@ -101,8 +101,8 @@ class Newton {
         team_.each(p_.rows, [&](int i) { d_.y[i] += growth * d_.y_per_growth[i]; });
         if (refines) refine(eta + growth);
       }
-      length = longest(growth, greatest(-growth, -kappa_change), round == 2 ? reach(1 - eta) : 1);
-      eta = 1 - (1 - length) * (1 - length) * least(1 - length, kMostCentring);
+      length = longest(growth, max(-growth, -kappa_change), round == 2 ? reach(1 - eta) : 1);
+      eta = 1 - (1 - length) * (1 - length) * min(1 - length, +kMostCentring);
       centre = (1 - eta) * mu, last_target = centre - last * growth * kappa_change;
     }
     point_.kappa *= 1 + length * kappa_change;
@@ -132,7 +132,7 @@ class Newton {
 
   // Of the way to the boundary. A predictor that got far shows that the end is near.
   LPLB_HOST_DEVICE static T reach(T sigma) {
-    return 1 - least(greatest(T(std::sqrt(sigma)), T(0.001)), T(0.01));
+    return 1 - min(max(T(std::sqrt(sigma)), T(0.001)), T(0.01));
   }
 
   // The direction for `eta` times the residuals and no growth. `pull(coordinate, change)` is what
@@ -193,14 +193,14 @@ class Newton {
 
   // Also turns the targets into the duals' relative changes.
   LPLB_HOST_DEVICE T longest(T growth, T shrinkage, T reach) {
-    shrinkage = greatest(shrinkage, T(0));
+    shrinkage = max(shrinkage, T(0));
     team_.each(p_.size, [&](int j) {
       Change& change = d_.of[j];
       point_.at[j].each_side([&](auto side, int k, T sign) {
         const T per_slack = reciprocal(side.slack);
         const T of_slack = growth + sign * change.value * per_slack;
         change.targets[k] = change.targets[k] * per_slack * reciprocal(side.dual) - 1 - of_slack;
-        shrinkage = greatest(shrinkage, greatest(-of_slack, -change.targets[k]));
+        shrinkage = max(shrinkage, max(-of_slack, -change.targets[k]));
       });
     });
     team_.maxima(shrinkage);

@@ -32,7 +32,7 @@ struct Coordinate {
     const T above = sides[1].dual > 0 ? sides[1].slack : none;
     if (variable.is_fixed()) {
       value = variable.lower * tau;
-    } else if (magnitude(value) < least(below, above) / 2) {
+    } else if (fabs(value) < min(below, above) / 2) {
       sides[0].slack = value - variable.lower * tau, sides[1].slack = variable.upper * tau - value;
     } else if (below < above) {
       value = variable.lower * tau + below, sides[1].slack = width - below;
@@ -61,11 +61,11 @@ struct Point {
     pairs = 0;
     team.each(program.size, [&](int j) {
       const Variable<T> v = program.variables[j];
-      const T margin = least((v.upper - v.lower) / 2, T(1));
-      const T value = at[j].value = least(greatest(T(0), v.lower + margin), v.upper - margin);
+      const T margin = min((v.upper - v.lower) / 2, T(1));
+      const T value = at[j].value = min(max(T(0), v.lower + margin), v.upper - margin);
       const auto side = [&](T distance) -> typename Coordinate<T>::Side {
         if (v.is_fixed() || !(distance < kOutOfReach)) return {1, 0};
-        const T slack = greatest(distance, margin);
+        const T slack = max(distance, margin);
         return pairs += 1, typename Coordinate<T>::Side{slack, reciprocal(slack)};
       };
       at[j].sides[0] = side(value - v.lower), at[j].sides[1] = side(v.upper - value);
@@ -108,41 +108,41 @@ LPLB_HOST_DEVICE Errors<T> measure(const Team& team, Normal& normal, const Scale
     at.each_side([&](auto side, int, T sign) {
       residual -= sign * side.dual, products += side.slack * side.dual;
     });
-    at.residual = residual, objective += v.cost * at.value, terms += magnitude(v.cost * at.value);
-    largest_value = greatest(largest_value, magnitude(at.value));
+    at.residual = residual, objective += v.cost * at.value, terms += fabs(v.cost * at.value);
+    largest_value = max(largest_value, fabs(at.value));
     if (v.is_fixed()) return;
-    const T stricter = j < p.columns ? greatest(T(1), c_ratio * reciprocal(v.unit)) : 1;
-    dual = greatest(dual, magnitude(residual) * stricter), loss += magnitude(at.value * residual);
+    const T stricter = j < p.columns ? max(T(1), c_ratio * reciprocal(v.unit)) : 1;
+    dual = max(dual, fabs(residual) * stricter), loss += fabs(at.value * residual);
   };
   team.each(p.columns, [&](int j) { work[j] = point.at[j].value; });
   normal.multiply(work, [&](int i, T sum) {
     const int j = p.columns + i;
     const T residual = point.residual[i] = point.at[j].value - sum, y = point.y[i];
-    primal = greatest(primal, magnitude(residual) * p.row_weight(p.variables[j]));
-    loss += magnitude(y * residual), largest_y = greatest(largest_y, magnitude(y));
+    primal = max(primal, fabs(residual) * p.row_weight(p.variables[j]));
+    loss += fabs(y * residual), largest_y = max(largest_y, fabs(y));
     measure_dual(j, -y);
   });
   normal.multiply_transposed(point.y, measure_dual);
   team.maxima(primal, dual, largest_value, largest_y);
   team.sums(objective, terms, products, loss);
   point.products = products, point.largest_value = largest_value;
-  if (!is_finite(objective + products + loss)) return {INFINITY, INFINITY, INFINITY, 0};
+  if (!isfinite(objective + products + loss)) return {INFINITY, INFINITY, INFINITY, 0};
 
   // No residual can be less than the rounding of a solution that is far larger than the data.
   constexpr int kRoundings = sizeof(T) == 4 ? 4 : 256;
   const auto beyond_rounding = [&](T error, T size) {
-    return greatest(error - least(kRoundings * kEpsilon<T> * size, most_rounding * tau), T(0));
+    return max(error - min(kRoundings * kEpsilon<T> * size, most_rounding * tau), T(0));
   };
   const T per_tau = reciprocal(tau);
-  const T grown = least(greatest(largest_value * per_tau, T(1)), p.widest);
+  const T grown = min(max(largest_value * per_tau, T(1)), p.widest);
   // The parts of the gap can cancel while the objective is still off by each of them.
   const T gap = (products + loss) * per_tau;
   // An objective near 0 is held against 1, here or on the caller's scale, whichever is less.
-  const T one = least(T(1), reciprocal(p.value_unit) * reciprocal(p.cost_unit));
+  const T one = min(T(1), reciprocal(p.value_unit) * reciprocal(p.cost_unit));
   return {beyond_rounding(primal, largest_value) * per_tau * reciprocal(grown),
           beyond_rounding(dual, largest_y) * per_tau,
-          greatest(gap - 2 * kEpsilon<T> * terms, T(0)) *
-              reciprocal(greatest(magnitude(objective), tau * one)),
+          max(gap - 2 * kEpsilon<T> * terms, T(0)) *
+              reciprocal(max(fabs(objective), tau * one)),
           objective * per_tau, loss > 16 * products};
 }
 

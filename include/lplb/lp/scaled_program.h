@@ -16,9 +16,6 @@
 namespace lplb::lp {
 
 template <class T>
-inline constexpr T kEpsilon = std::numeric_limits<T>::epsilon();
-
-template <class T>
 struct alignas(16) Variable {
   T lower, upper, cost;
   // The caller's value is ours times unit * value_unit, and its cost ours times cost_unit / unit.
@@ -48,17 +45,17 @@ struct ScaledProgram {
     b_size = c_size = 0;
     team.each(size, [&](int j) {
       const Variable<T> v = variables[j] = read(batch, index, j);
-      if (!is_finite(v.cost) || v.lower != v.lower || v.upper != v.upper) poison = 1;
+      if (!isfinite(v.cost) || v.lower != v.lower || v.upper != v.upper) poison = 1;
       if (v.lower > v.upper || v.lower == T(INFINITY) || v.upper == -T(INFINITY)) crossed = 1;
-      if (j >= columns && is_finite(v.upper)) b_size = greatest(b_size, magnitude(v.upper));
-      c_size = greatest(c_size, magnitude(v.cost));
+      if (j >= columns && isfinite(v.upper)) b_size = max(b_size, fabs(v.upper));
+      c_size = max(c_size, fabs(v.cost));
     });
     team.sync();
     // With the rows first, the units in which the caller wrote them have no effect.
     a_size = normalize(team, normal.matrix(), rows, columns, poison, [&](int i, T factor) {
       Variable<T>& row = variables[columns + i];
       row.unit = 1 / factor;
-      return is_finite(row.upper) ? factor : 0;
+      return isfinite(row.upper) ? factor : 0;
     });
     normalize(team, normal.matrix().transposed(), columns, rows, poison,
               [&](int j, T factor) { return variables[j].unit = factor; });
@@ -74,7 +71,7 @@ struct ScaledProgram {
 
   // For a row's residual, which is to be small both here and on the caller's scale.
   LPLB_HOST_DEVICE T row_weight(const Variable<T>& row) const {
-    return greatest(T(1), row.unit * value_unit * reciprocal(b_size));
+    return max(T(1), row.unit * value_unit * reciprocal(b_size));
   }
 
   const int rows, columns, size;
@@ -92,7 +89,7 @@ struct ScaledProgram {
     const int equation = j - columns - batch.inequalities.count;
     if (equation < 0) return {-kNone, batch.inequalities.b[index][j - columns], 0, 1};
     const T b = batch.equations.b[index][equation];
-    return magnitude(b) == kNone ? Variable<T>{-kNone, kNone, 0, 1} : Variable<T>{b, b, 0, 1};
+    return fabs(b) == kNone ? Variable<T>{-kNone, kNone, 0, 1} : Variable<T>{b, b, 0, 1};
   }
 
   // Multiplies each row by `choose(i, factor)`, where `factor` gives it a largest magnitude from 1
@@ -103,11 +100,10 @@ struct ScaledProgram {
     T largest_seen = 0;
     team.each(rows, [&](int i) {
       T largest = 0, zero = 0;  // 0 times a value that is not finite is NaN
-      for (int j = 0; j < columns; ++j)
-        largest = greatest(largest, magnitude(m(i, j))), zero += 0 * m(i, j);
+      for (int j = 0; j < columns; ++j) largest = max(largest, fabs(m(i, j))), zero += 0 * m(i, j);
       if (zero != 0) poison = 1;
       const T factor = choose(i, 1 / power_of_two_near(largest));
-      if (factor) largest_seen = greatest(largest_seen, largest);
+      if (factor) largest_seen = max(largest_seen, largest);
       if (factor != 1) m.scale_row(i, columns, factor);
     });
     team.sync();
@@ -123,13 +119,13 @@ struct ScaledProgram {
     team.each(size, [&](int j) {
       const Variable<T> v = variables[j];
       const T per_unit = 1 / v.unit;
-      cost_unit = greatest(cost_unit, magnitude(v.cost) * v.unit);
-      forced = greatest(forced, greatest(v.lower, -v.upper) * per_unit);
+      cost_unit = max(cost_unit, fabs(v.cost) * v.unit);
+      forced = max(forced, max(v.lower, -v.upper) * per_unit);
       const auto note = [&](T bound) {
-        const T far = magnitude(bound) * per_unit;
-        if (v.is_fixed() || !(far > 0 && is_finite(far))) return;
+        const T far = fabs(bound) * per_unit;
+        if (v.is_fixed() || !(far > 0 && isfinite(far))) return;
         const T exponent = std::ilogb(far);
-        widest = greatest(widest, far), exponents += exponent, count += 1;
+        widest = max(widest, far), exponents += exponent, count += 1;
         if (j >= columns) row_exponents += exponent, row_count += 1;
       };
       note(v.lower), note(v.upper);
@@ -140,11 +136,11 @@ struct ScaledProgram {
       team.sums(row_exponents, row_count, exponents, count);
       const T typical = std::exp2(row_count ? row_exponents / row_count : exponents / count);
       // Without such rows, the columns' bounds count only where nothing else gives a size.
-      if (row_count || forced < typical * kEpsilon<T>) forced = greatest(forced, typical);
+      if (row_count || forced < typical * kEpsilon<T>) forced = max(forced, typical);
     }
     value_unit = power_of_two_near(forced), cost_unit = power_of_two_near(cost_unit);
     const T per_value = 1 / value_unit, per_cost = 1 / cost_unit;
-    widest = greatest(widest * per_value, T(1));
+    widest = max(widest * per_value, T(1));
     if (a_size == 0) a_size = 1;
     if (b_size == 0) b_size = a_size * value_unit;
     if (c_size == 0) c_size = 1;
@@ -159,8 +155,8 @@ struct ScaledProgram {
 
   // One that can be inverted; 1 for a value that is 0 or not finite.
   LPLB_HOST_DEVICE static T power_of_two_near(T value) {
-    if (!(value > 0 && is_finite(value))) return 1;
-    return std::ldexp(T(1), greatest(std::ilogb(value), std::numeric_limits<T>::min_exponent));
+    if (!(value > 0 && isfinite(value))) return 1;
+    return std::ldexp(T(1), max(std::ilogb(value), +std::numeric_limits<T>::min_exponent));
   }
 };
 

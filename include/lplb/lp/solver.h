@@ -61,7 +61,7 @@ class Solver {
     const T tolerance = batch_.tolerance;
     const T smoothing = has_ray_ ? 0 : batch_.smoothing / p_.value_unit / p_.cost_unit;
     // A smoothed point's duals grow with the smoothing, and may be far above the costs.
-    const T most_rounding = smoothing > 0 ? T(0.01) : least(T(1e-5), 1000 * tolerance);
+    const T most_rounding = smoothing > 0 ? T(0.01) : min(T(1e-5), 1000 * tolerance);
     T best = INFINITY, first_residual = 0, length = 1;
     int patience = 8;
     bool is_first = true, centres = false;
@@ -69,9 +69,9 @@ class Solver {
       if (starts) point_.start(team_, p_);
       const Errors<T> errors = measure(team_, normal_, p_, point_, d_.by_column, most_rounding);
       const T residual =
-          greatest(greatest(errors.primal * strictness_, errors.primal + moved_), errors.dual);
+          max(max(errors.primal * strictness_, errors.primal + moved_), errors.dual);
       const T product = smoothing * point_.tau * point_.tau, mu = point_.mu();
-      const T error = greatest(residual, smoothing > 0 ? off_centre(product) : errors.gap);
+      const T error = max(residual, smoothing > 0 ? off_centre(product) : errors.gap);
       if (error < best && !has_ray_) best = error, answer_.write_iterate(point_, errors.objective);
       if (error <= tolerance) return kOptimal;
       const bool is_stuck = !(length > kEpsilon<T> && kEpsilon<T> * kEpsilon<T> * point_.tau < mu);
@@ -79,7 +79,7 @@ class Solver {
         if (is_infeasible(certificates_.prove_infeasible())) return kInfeasible;
         if (!has_ray_ && certificates_.find_ray()) return kUnbounded;
       }
-      if (is_stuck || !is_finite(mu)) return kTrouble;
+      if (is_stuck || !isfinite(mu)) return kTrouble;
       if (iterations_ == batch_.max_iterations) return kIterationLimit;
 
       if ((errors.lags || centres) && errors.dual > errors.primal) newton_.damp_less();
@@ -90,7 +90,7 @@ class Solver {
         if (has_contradiction()) return kInfeasible;
         continue;
       }
-      centres |= mu <= 4 * product && residual <= greatest(first_residual / 100, tolerance);
+      centres |= mu <= 4 * product && residual <= max(first_residual / 100, tolerance);
       // Where no point is strictly inside the bounds, less residual would only mean larger duals.
       // Smaller products would only make the equations harder for a primal residual that lags.
       const bool waits = errors.lags && errors.primal >= errors.dual && point_.kappa < point_.tau &&
@@ -124,7 +124,7 @@ class Solver {
         Variable<T>& row = p_.variables[p_.columns + i];
         const T shift = d_.by_row[i] * (combination.value / squares);
         row.lower -= shift, row.upper -= shift, point_.residual[i] -= shift;
-        moved = greatest(moved, magnitude(shift) * p_.row_weight(row));
+        moved = max(moved, fabs(shift) * p_.row_weight(row));
       });
       team_.maxima(moved);
       moved_ += moved / p_.widest;
@@ -137,7 +137,7 @@ class Solver {
     T worst = 0;
     team_.each(p_.size, [&](int j) {
       point_.at[j].each_side([&](auto side, int, T) {
-        worst = greatest(worst, magnitude(side.slack * side.dual / product - 1));
+        worst = max(worst, fabs(side.slack * side.dual / product - 1));
       });
     });
     team_.maxima(worst);

@@ -13,10 +13,12 @@ from lplb_ext.sparse import cudss
 
 def run(_: Namespace) -> None:
     cuda = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
-    print(f"lplb-ext {version('lplb-ext')}, compiled for sm_90 with PTX")
+    compiled = ", ".join(f"sm_{number}" for number in torch.ops.lplb._architectures())
+    print(f"lplb-ext {version('lplb-ext')}, compiled for {compiled}")
     print(f"Python {platform.python_version()}, torch {torch.__version__} {cuda}")
     grid = ", ".join(f"{nc}x{nv}" for nc, nv in buckets())
-    print(f"solve_ipm buckets (NC x NV): {grid}; tiled up to {MAX_ROWS}x{MAX_COLUMNS}")
+    print(f"solve_ipm buckets (NC x NV): {grid}; any size up to {MAX_ROWS}x{MAX_COLUMNS}")
+    print(f"Driver: {_driver()}")
     print(f"cuDSS: {_cudss()}")
     print(f"CPU: {_state('cpu')}")
     if not torch.cuda.is_available():
@@ -24,6 +26,14 @@ def run(_: Namespace) -> None:
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
         print(f"GPU {index}: {gpu.name}, sm_{gpu.major}{gpu.minor}: {_state(f'cuda:{index}')}")
+
+
+def _driver() -> str:
+    try:
+        torch.ops.lplb._check_driver()
+    except RuntimeError as error:
+        return str(error).removeprefix("lplb-ext: ")
+    return "the kernels need 580 or newer (CUDA 13), whatever CUDA torch was built for"
 
 
 def _cudss() -> str:

@@ -1,0 +1,79 @@
+// The kernel for problems past the last bucket that fits the GPU. A block takes them in turn.
+//
+// A balancing LP needs no room for A, so SparseSolver still has it in shared memory. Any other A
+// goes to the block's workspace with its normal matrix, for the Solver that the CPU has too. The
+// other blocks of a cluster then help with the tiles of that matrix, and do nothing else.
+// The two solvers have the same shared memory, with a barrier before and after each.
+#pragma once
+
+#include "lplb/common/block_team.cuh"
+#include "lplb/dense/normal_equations.cuh"
+#include "lplb/ipm/solver.h"
+#include "lplb/ipm/sparse_solver.cuh"
+
+namespace lplb::ipm {
+
+struct LargeArrays {
+  using Normal = dense::BlockNormalEquations<float, false, false>;
+
+  LPLB_HOST_DEVICE LargeArrays(Arena& shared, Arena& large, int nc, int nv)
+      : team(shared), normal(shared, large, nc, nv), vectors(shared, large, nc, nv) {}
+
+  const BlockTeam team;
+  const Normal normal;
+  const Vectors<float> vectors;
+};
+
+struct LargeLayout {
+  static constexpr int kThreads = kMaxRows, kSparseRows = 200, kSparseColumns = 320;
+  using Sparse = SparseSolver<kThreads, kSparseRows, kSparseColumns>;
+
+  LPLB_HOST_DEVICE static bool may_be_sparse(int nc, int nv) {
+    return nc <= kSparseRows && nv <= kSparseColumns;
+  }
+
+  Reductions<kThreads> reductions;
+  Sparse sparse;
+};
+
+struct LargeParams {
+  Batch<float> batch;
+  Workspace workspace;
+  int sparse_bytes;  // 0 if SparseSolver is not to be tried
+
+  __device__ __forceinline__ LargeArrays arrays(int cluster) const {
+    Arena shared(&shared_memory()), global(workspace.memory + cluster * workspace.bytes);
+    return {shared, global, batch.first.nc, batch.first.nv};
+  }
+};
+
+// Not inlined: its registers would push the sparse path's into local memory.
+__device__ __noinline__ inline void solve_large(const LargeParams& params, int cluster,
+                                                int64_t index) {
+  const LargeArrays arrays = params.arrays(cluster);
+  const Problem<float> problem = params.batch[index];
+  Solver(arrays.team, arrays.normal, arrays.vectors, problem).solve();
+}
+
+template <class Layout>
+__global__ __launch_bounds__(Layout::kThreads) void large_kernel(
+    const __grid_constant__ LargeParams params) {
+  Layout& shared = shared_memory<Layout>();
+  const int blocks = Cluster::blocks(), cluster = blockIdx.x / blocks;
+  wait_for_previous_kernel();
+  if (Cluster::own_block() > 0) {
+    const LargeArrays arrays = params.arrays(cluster);
+    return arrays.normal.help(arrays.vectors.weights);
+  }
+  for (int64_t index = cluster; index < params.batch.count; index += params.workspace.blocks) {
+    if (!params.sparse_bytes ||
+        !shared.sparse.solve(params.batch[index], shared.reductions, params.sparse_bytes)) {
+      __syncthreads();
+      solve_large(params, cluster, index);
+    }
+    __syncthreads();
+  }
+  if (blocks > 1) params.arrays(cluster).normal.dismiss_helpers();
+}
+
+}  // namespace lplb::ipm
