@@ -3,7 +3,6 @@
 import statistics
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,23 +16,14 @@ from tests.judge.loads import SETUPS, TIMED_LAYER, cases
 LP = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
-class Peers(NamedTuple):
-    """Recorded on an H100 80GB HBM3 with `device_us`. The prototype is this project's baseline."""
-
-    sglang: float | None = None
-    prototype: float | None = None
-    prototype_dense: float | None = None
-    prototype_batch: float | None = None
-
-
-PEERS = {
-    (8, 16): Peers(102.5, 13.1, 14.6, 170.0),
-    (16, 16): Peers(187.8, 16.4, 16.9, 221.0),
-    (16, 32): Peers(352.8, 18.3, 30.2, 332.0),
-    (32, 32): Peers(541.2, 26.1, 40.3, 843.0),
-    (32, 64): Peers(935.3, 37.7, 87.7, 1227.0),
-    (64, 64): Peers(2091.4, 80.3, 149.7, 2651.0),
-    (144, 32): Peers(),
+# SGLang 1.0.1, recorded on an H100 80GB HBM3 with `device_us`. 144 ranks do not fit its kernel.
+SGLANG = {
+    (8, 16): 102.5,
+    (16, 16): 187.8,
+    (16, 32): 352.8,
+    (32, 32): 541.2,
+    (32, 64): 935.3,
+    (64, 64): 2091.4,
 }
 
 
@@ -45,21 +35,28 @@ def solver(lp: LP, device: str = "cuda", batch: tuple[int, ...] = ()) -> Call:
     return partial(torch.ops.lplb.solve_ipm, *inputs)
 
 
+def between_us(call: Call) -> float:
+    """What a call adds between two of torch's kernels, which do not overlap it as our own do."""
+    other = torch.zeros(32, device="cuda").neg_
+    return device_us(lambda: (call(), other())) - device_us(other)
+
+
 def speed_table(lps: dict[tuple[int, int], LP]) -> None:
     rows, speedups = [], []
     for setup, lp in lps.items():
-        peers, ours = PEERS[setup], device_us(solver(lp))
-        speedup = peers.sglang and peers.sglang / ours
-        speedups += [speedup] if speedup else []
+        peer, call = SGLANG.get(setup), solver(lp)
+        ours, between = device_us(call), between_us(call)
+        speedups += [(peer / ours, peer / between)] if peer else []
         dense = device_us(solver(rotated(lp, seed=0)))
         batch = device_us(solver(lp, batch=(4096,)), calls=5)
-        name, shape = "{}, {}".format(*setup), "{} × {}".format(*lp[0].shape)
-        rows.append([name, shape, peers.sglang, peers.prototype, ours, speedup, dense])
-        rows[-1] += [peers.prototype_dense, batch, peers.prototype_batch, scratch_bytes(solver(lp))]
-    header = ["ranks, spare slots", "NC × NV", "SGLang", "prototype", "ours", "SGLang / ours"]
-    header += ["dense A", "prototype", "batch of 4,096", "prototype", "scratch bytes"]
+        names = "{}, {}".format(*setup), "{} × {}".format(*lp[0].shape)
+        rows.append([*names, peer, ours, peer and peer / ours, between, dense, batch])
+        rows[-1].append(scratch_bytes(call))
+    header = ["ranks, spare slots", "NC × NV", "SGLang", "ours", "SGLang / ours"]
+    header += ["between torch's kernels", "dense A", "batch of 4,096", "scratch bytes"]
     print_table(header, rows)
-    print(f"\nGeometric mean: {statistics.geometric_mean(speedups):.1f} times SGLang's speed")
+    means = map(statistics.geometric_mean, zip(*speedups, strict=True))
+    print("\nGeometric mean: {:.1f} times SGLang's speed, and {:.1f} between".format(*means))
 
 
 def accuracy_row(data: Path | None, setup: tuple[int, int], device: str) -> list[str]:
@@ -91,7 +88,9 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cuda":
         speed_table(lps)
-        print(f"512 × 2048: {device_us(solver(balancing_problem(512, 2048)), calls=2):,.0f}")
+        largest = balancing_problem(512, 2048)
+        times = (device_us(solver(largest, batch=(size,)), 1, 3) for size in (1, 132))
+        print("512 × 2048: {:,.0f}, and {:,.0f} for a batch of 132".format(*times))
         print(f"Host time of an eager call: {host_us(solver(lps[16, 16])):.1f}")
     cpu_line(lps[16, 16])
     print_table(
