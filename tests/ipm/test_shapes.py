@@ -156,7 +156,7 @@ def test_each_size_of_the_ranks_system(device, ranks):
     phy2log = np.stack([np.zeros(ranks, int), *(1 + np.arange(2 * ranks).reshape(2, -1))], axis=1)
     phy2log[-1, -1] = 0
     counts = np.random.default_rng(0).integers(50, 150, 2 * ranks) * np.bincount(phy2log.ravel())
-    assert_matches_float64(build_lp(Case(phy2log.ravel(), ranks, counts)), device, tolerance=1e-4)
+    assert_matches_float64(build_lp(Case(phy2log.ravel(), ranks, counts)), device)
 
 
 @pytest.mark.parametrize(("nc", "nv"), [(96, 120), (128, 160), (173, 207)])

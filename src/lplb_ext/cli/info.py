@@ -23,6 +23,7 @@ def run(_: Namespace) -> None:
     print(f"CPU: {_state('cpu')}")
     if not torch.cuda.is_available():
         print("GPU: torch sees none, so the CUDA kernels were not tried")
+        return
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
         print(f"GPU {index}: {gpu.name}, sm_{gpu.major}{gpu.minor}: {_state(f'cuda:{index}')}")
