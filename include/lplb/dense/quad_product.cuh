@@ -17,7 +17,8 @@ struct alignas(kCount * sizeof(T) < 16 ? kCount * sizeof(T) : 16) Run {
 };
 
 // A column's stride for quads. With an odd number of them, a row is spread over the banks too.
-LPLB_HOST_DEVICE constexpr int quad_stride(int rows) { return 4 * (ceil_div(rows, 4) | 1); }
+// With ceil_div(), which is unsigned inside, the product's loop gets fewer loads in flight.
+LPLB_HOST_DEVICE constexpr int quad_stride(int rows) { return 4 * ((rows + 3) / 4 | 1); }
 
 // A thread takes 4 x kWidth entries at a time, and a warp 32 x 4 kWidth. So the results reach a
 // little above the diagonal, and up to a multiple of 4 rows.

@@ -9,9 +9,10 @@
 namespace lplb::ipm {
 
 // The sizes for which the ranks' system is compiled. Each pivot costs time, even one of padding.
-LPLB_HOST_DEVICE constexpr int next_size(int ranks) {
-  return ranks + (ranks < 32 ? 8 : ranks < 64 ? 16 : 32);
+LPLB_HOST_DEVICE constexpr int step_at(int ranks) {
+  return ranks <= 32 ? 8 : ranks <= 64 ? 16 : 32;
 }
+LPLB_HOST_DEVICE constexpr int size_for(int ranks) { return round_up(ranks, step_at(ranks)); }
 
 // It is laid over shared memory, of which it uses up to kMostBytes.
 template <int kThreads, int NC, int NV>
@@ -29,17 +30,31 @@ class SparseSolver {
                                         Reductions<kThreads>& reductions, int bytes = kMostBytes) {
     memory_.clear();
     Pattern pattern;
-    return pattern.find(memory_.pattern, problem) && solve<8>(pattern, problem, reductions, bytes);
+    if (!pattern.find(memory_.pattern, problem)) return false;
+    if (unsigned(kUsualSize - pattern.ranks) >= step_at(kUsualSize))
+      return solve_from<size_for(1)>(pattern, problem, reductions, bytes);
+    return solve_as<kUsualSize>(pattern, problem, reductions, bytes);
   }
 
  private:
+  // Its code comes first. Between other kernels, code that lies far from a kernel's start costs
+  // several microseconds to fetch. About half of the rows are ranks, and most often a power of two.
+  static constexpr int kUsualSize = cuda::std::bit_floor(NC / 2u);
+  static_assert(size_for(Pattern::kMaxRanks) == Pattern::kMaxRanks, "NC must be one of the sizes");
+
   template <int N>
-  __device__ __forceinline__ bool solve(const Pattern& pattern, const Problem<float>& problem,
-                                        Reductions<kThreads>& reductions, int bytes) {
+  __device__ __forceinline__ bool solve_from(const Pattern& pattern, const Problem<float>& problem,
+                                             Reductions<kThreads>& reductions, int bytes) {
     if constexpr (N < Pattern::kMaxRanks) {
-      if (pattern.ranks > N) return solve<next_size(N)>(pattern, problem, reductions, bytes);
+      if (N == kUsualSize || pattern.ranks > N)
+        return solve_from<size_for(N + 1)>(pattern, problem, reductions, bytes);
     }
-    static_assert(N <= Pattern::kMaxRanks, "a bucket's NC must be one of the sizes");
+    return solve_as<N>(pattern, problem, reductions, bytes);
+  }
+
+  template <int N>
+  __device__ __forceinline__ bool solve_as(const Pattern& pattern, const Problem<float>& problem,
+                                           Reductions<kThreads>& reductions, int bytes) {
     if (bytes < kMostBytes && sizeof(memory_) + link_bytes(N, pattern.splits) > bytes) return false;
     const auto run = [&]<Role kRole>() {
       SparseSystem<Pattern, N, kRole> system(memory_, pattern, problem);
