@@ -143,11 +143,14 @@ class BlockNormalEquations {
   }
 
   __device__ __forceinline__ void work_on(int job, const T* weight) const {
-    const int blocks = kInShared ? 1 : Cluster::blocks(), warps = blocks * blockDim.x / 32;
-    const int warp = warp_id() * blocks + (kInShared ? 0 : Cluster::own_block());
-    if (job == kForm)
+    // The first block has the solver in its registers, and too few left to keep up with many
+    // others.
+    const int all = kInShared ? 1 : Cluster::blocks(), resting = all > 2;
+    const int blocks = all - resting, block = kInShared ? 0 : Cluster::own_block() - resting;
+    const int warps = blocks * blockDim.x / 32, warp = warp_id() * blocks + block;
+    if (block >= 0 && job == kForm)
       form(weight, warp, warps);
-    else
+    else if (block >= 0)
       cholesky().subtract_panel(job, warp, warps);
     meet();
   }
