@@ -14,7 +14,7 @@ from tests.processes import output_of
 
 
 def check_with_99_kib():
-    # The last has more ranks' links than fit, and takes the dense path.
+    # The last one's ranks do not fit, so it takes the dense path.
     for shape in (65, 104), (96, 168), (128, 200), (173, 207), (200, 320):
         lp = balancing_problem(*shape)
         assert_matches_float64(lp, "cuda", tolerance=1e-4)
