@@ -1,3 +1,4 @@
 #include "lplb/balance/dispatch_kernel.cuh"
 
-template cudaError_t lplb::balance::launch_dispatch<false>(const DispatchArguments&, const Device&, cudaStream_t);
+template cudaError_t lplb::balance::launch_dispatch<false>(const DispatchArguments&, const Device&,
+                                                           cudaStream_t);

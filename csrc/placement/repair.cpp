@@ -129,7 +129,7 @@ class Search {
     for (int slot = 0; slot < slots(); ++slot)
       if (!is_hot(slot) && (may_cross || !crosses(held(hot[0]), slot))) cold.push_back(slot);
     cold = first_by(cold, 8 * tries,
-                 [&](int slot) { return std::tuple(load_at(slot), now_.share(slot), slot); });
+                    [&](int slot) { return std::tuple(load_at(slot), now_.share(slot), slot); });
 
     // A relay copies a hot expert to a cold rank whose own expert leaves for a spare slot.
     std::vector<Change> copies, swaps, relays;

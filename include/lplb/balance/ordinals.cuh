@@ -81,8 +81,7 @@ class Ordinals {
 #pragma unroll
       for (int block = 0; block < kMaxClusterBlocks - 1; ++block)
         if (block < blockIdx.x)
-          in_earlier_blocks +=
-              *Cluster::in_block(block, block_counts_ + split);
+          in_earlier_blocks += *Cluster::in_block(block, block_counts_ + split);
       scan(split, in_earlier_blocks, true);
     });
     team.sync();

@@ -15,6 +15,7 @@ template <class T>
 Workspace workspace_for(const SpdSystems<T>& systems, const Device& device);
 
 template <class T>
-cudaError_t launch(const SpdSystems<T>& systems, Workspace workspace, const Device& device, cudaStream_t stream);
+cudaError_t launch(const SpdSystems<T>& systems, Workspace workspace, const Device& device,
+                   cudaStream_t stream);
 
 }  // namespace lplb::dense

@@ -85,8 +85,7 @@ class Certificates {
             const Variable<T> v = p_.variables[p_.columns + i];
             if (!isfinite(v.bound_towards(sum))) return;
             const T weighted = fabs(sum) * stricter(p_.c_size / p_.cost_unit * v.unit);
-            excess = max(excess,
-                              fabs(sum) <= rounding() * d_.by_row[i] ? weighted : T(INFINITY));
+            excess = max(excess, fabs(sum) <= rounding() * d_.by_row[i] ? weighted : T(INFINITY));
           });
           team_.sums(gain, terms), team_.maxima(excess);
           team_.each(p_.columns, [&](int j) { point_.at[j].ray /= gain; });
@@ -123,8 +122,7 @@ class Certificates {
             const Variable<T> v = p_.variables[j];
             const bool is_zero = !v.is_fixed() && fabs(sum) <= rounding() * d_.by_column[j];
             if (is_zero && !isfinite(v.bound_towards(sum)))
-              excess =
-                  max(excess, fabs(sum) * stricter(p_.b_size / p_.value_unit / v.unit));
+              excess = max(excess, fabs(sum) * stricter(p_.b_size / p_.value_unit / v.unit));
             add(v, d_.by_column[j] = is_zero ? 0 : -sum);
           });
           team_.sums(value, terms, acts), team_.maxima(excess);
@@ -168,8 +166,7 @@ class Certificates {
   LPLB_HOST_DEVICE T stricter(T ratio) const { return max(T(1), ratio / p_.a_size); }
 
   LPLB_HOST_DEVICE bool holds(T value, T terms, T excess) const {
-    return value > max(tolerance_ / 2, 16 * kEpsilon<T>) * terms &&
-           excess <= tolerance_ * value;
+    return value > max(tolerance_ / 2, 16 * kEpsilon<T>) * terms && excess <= tolerance_ * value;
   }
 
   template <class Entry, class Try>

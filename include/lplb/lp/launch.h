@@ -13,6 +13,7 @@ template <class T>
 Workspace workspace_for(const Batch<T>& batch, const Device& device);
 
 template <class T>
-cudaError_t launch(const Batch<T>& batch, Workspace workspace, const Device& device, cudaStream_t stream);
+cudaError_t launch(const Batch<T>& batch, Workspace workspace, const Device& device,
+                   cudaStream_t stream);
 
 }  // namespace lplb::lp

@@ -51,8 +51,7 @@ class Newton {
   LPLB_HOST_DEVICE bool factor(T pivot_tolerance) {
     const T mu = point_.mu();
     // Towards a certificate the other weights fall with tau, and the cap must follow.
-    const T damping =
-        damping_ * min(max(point_.kappa * reciprocal(point_.tau), T(1)), T(32));
+    const T damping = damping_ * min(max(point_.kappa * reciprocal(point_.tau), T(1)), T(32));
     team_.each(p_.size, [&](int j) {
       Coordinate<T>& at = point_.at[j];
       T curvature = 0;

@@ -141,8 +141,7 @@ LPLB_HOST_DEVICE Errors<T> measure(const Team& team, Normal& normal, const Scale
   const T one = min(T(1), reciprocal(p.value_unit) * reciprocal(p.cost_unit));
   return {beyond_rounding(primal, largest_value) * per_tau * reciprocal(grown),
           beyond_rounding(dual, largest_y) * per_tau,
-          max(gap - 2 * kEpsilon<T> * terms, T(0)) *
-              reciprocal(max(fabs(objective), tau * one)),
+          max(gap - 2 * kEpsilon<T> * terms, T(0)) * reciprocal(max(fabs(objective), tau * one)),
           objective * per_tau, loss > 16 * products};
 }
 

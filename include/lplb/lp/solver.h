@@ -68,8 +68,7 @@ class Solver {
     for (bool starts = true;;) {
       if (starts) point_.start(team_, p_);
       const Errors<T> errors = measure(team_, normal_, p_, point_, d_.by_column, most_rounding);
-      const T residual =
-          max(max(errors.primal * strictness_, errors.primal + moved_), errors.dual);
+      const T residual = max(max(errors.primal * strictness_, errors.primal + moved_), errors.dual);
       const T product = smoothing * point_.tau * point_.tau, mu = point_.mu();
       const T error = max(residual, smoothing > 0 ? off_centre(product) : errors.gap);
       if (error < best && !has_ray_) best = error, answer_.write_iterate(point_, errors.objective);
