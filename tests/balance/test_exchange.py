@@ -76,7 +76,8 @@ def test_peer_memory(cuda, tmp_path, ranks):
 def test_the_expected_routes_are_exact():
     case, ids = batch(4, seed=1)
     slots = torch.cat([route.slots for route in expected_routes(case, ids)])
-    np.testing.assert_array_equal(slots, assert_routes_exactly(case, "cpu", [*map(np.array, ids)]))
+    exact = assert_routes_exactly(case, "cpu", [picks.numpy() for picks in ids])
+    np.testing.assert_array_equal(slots, exact)
 
 
 def run_misuse(rank, folder):
