@@ -341,7 +341,8 @@ def test_bad_arguments(device, call, message):
 
 def test_without_cudss_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setattr(cudss, "candidates", lambda: ["libnothing.so"])
-    with pytest.raises(RuntimeError, match=re.escape("pip install 'lplb-ext[sparse]' (libnothing")):
+    advice = r"pip install 'lplb-ext\[sparse\]' \(libnothing.*torch 2\.16.*--no-deps"
+    with pytest.raises(RuntimeError, match=advice):
         cudss.library.__wrapped__()
 
 
