@@ -10,8 +10,9 @@ from tests.sglang_plugin.server import srt
 PAGE = (ROOT / "docs" / "sglang.md").read_text()
 
 
-def test_the_launch_command():
+def test_the_launch_command(monkeypatch):
     pytest.importorskip("sglang")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # SGLang imports its kernels if it sees a GPU
     command = re.search(r"launch_server (.*?)```", PAGE, re.DOTALL)[1].replace("\\", "")
     changes = (
         "",
