@@ -42,6 +42,7 @@ bench: install $(VENV)/.cudss
 	$(BIN)/python -m benchmarks.parallel
 	$(BIN)/python -m benchmarks.dense
 	$(BIN)/python -m benchmarks.solve_lp $(DATA_OPTION)
+	$(BIN)/python -m benchmarks.float32 $(DATA_OPTION)
 	$(BIN)/python -m benchmarks.sparse
 
 soak: install

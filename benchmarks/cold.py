@@ -11,6 +11,9 @@ from benchmarks.solve_ipm import solver
 from tests.judge.barrier import build_lp
 from tests.judge.loads import SETUPS, cases, on_our_placement
 
+# Their number of ranks is not their bucket's usual one, so their code lies far back in the kernel.
+OTHER_SETUPS = [(8, 32), (16, 64), (48, 32), (72, 32)]
+
 
 def reading(size: int) -> Call:
     """A kernel that reads this many bytes, as a matrix product reads its weights."""
@@ -60,6 +63,11 @@ def row(data: Path | None, setup: tuple[int, int], warm: Call, cold: Call) -> li
     return ["{}, {}".format(*setup), *times]
 
 
+def other_row(data: Path | None, setup: tuple[int, int], warm: Call, cold: Call) -> list[object]:
+    layers = [solver(build_lp(case)) for case in on_our_placement(data, *setup)]
+    return ["{}, {}".format(*setup), added_us(layers, warm), added_us(layers, cold)]
+
+
 def main() -> None:
     data = data_folder(__doc__)
     if not torch.cuda.is_available():
@@ -67,6 +75,10 @@ def main() -> None:
     warm, cold = reading(4096), evicting()
     header = ["solve_ipm, warm", "cold", "route, warm", "cold", "on our placement, warm", "cold"]
     print_table(["ranks, spare slots", *header], (row(data, s, warm, cold) for s in SETUPS))
+    print_table(
+        ["ranks, spare slots", "solve_ipm on our placement, warm", "cold"],
+        (other_row(data, setup, warm, cold) for setup in OTHER_SETUPS),
+    )
 
 
 if __name__ == "__main__":
