@@ -12,7 +12,7 @@ permissions:
 jobs:
   test:
     runs-on: [self-hosted, linux, x64, gpu]
-    timeout-minutes: 60
+    timeout-minutes: 180 # racecheck is slow on the balancer
     steps:
       - uses: actions/checkout@v4
       - run: make install
