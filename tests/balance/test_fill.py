@@ -133,8 +133,7 @@ def test_routes_meet_the_quotas_of_the_new_placement(device, ranks, per_rank, ex
     sizes[:3] = picks // 2, 0, picks // 2
     ids = [torch.tensor(part, device=device) for part in deal(case, 0, sizes)]
     counts = torch.stack([balancer.count(part) for part in ids])
-    slots = [balancer.dispatch(ids[rank], counts, rank).cpu().numpy() for rank in range(3)]
-    slots += [slots[1]] * (ranks - 3)  # the others are idle too, and racecheck is slow
+    slots = [balancer.dispatch(part, counts, rank).cpu().numpy() for rank, part in enumerate(ids)]
     np.testing.assert_array_equal(new.phy2log[np.concatenate(slots)], torch.cat(ids).cpu())
     np.testing.assert_array_equal(np.bincount(np.concatenate(slots), minlength=len(quotas)), quotas)
     assert_traffic_is_right(balancer, ids, counts, slots, new.phy2log)
