@@ -10,7 +10,7 @@ from torch import Tensor
 
 from benchmarks.measure import Call, data_folder, device_us, host_us, print_table, scratch_bytes
 from lplb_ext import Balancer
-from lplb_ext.balance.ops import SIGNED
+from lplb_ext.balance.ops import WITH_CHECKSUMS
 from tests.judge.loads import (
     SETUPS,
     TIMED_LAYER,
@@ -56,14 +56,16 @@ def route(
     """The launches of a call of the module on the last rank, or with `whole` those of `route`."""
     (ids, counts), rank = batch(case, tokens), case.ranks - 1
     balancer = Balancer(case.phy2log, case.ranks, **options).cuda()
-    signed = torch.cat([counts, counts.new_zeros(case.ranks, 1)], 1)
+    gathered = torch.cat([counts, counts.new_zeros(case.ranks, 1)], 1)
     op, rows = torch.ops.lplb._route_picks if whole else torch.ops.lplb._dispatch_picks, []
     if record:
         balancer.record()
         op, rows = torch.ops.lplb._route_and_record, [balancer.recording.rows]
     return lambda: (
-        balancer._count(ids, None, signed=True),
-        op(ids, signed, SIGNED, *balancer._setup(), rank, None, None, *rows),
+        balancer.count(ids, checksum=True),
+        op(
+            ids, gathered, WITH_CHECKSUMS, *balancer._setup(records=record), rank, None, None, *rows
+        ),
     )
 
 

@@ -9,8 +9,6 @@ import torch
 from benchmarks.balance import batch
 from benchmarks.measure import Call, data_folder, print_table
 from lplb_ext import Balancer
-from lplb_ext.balance.exchange import Counts
-from lplb_ext.balance.ops import SIGNED
 from tests.balance.peers import LocalPeers
 from tests.judge.loads import EXPERTS, TOP_K, Case, on_our_placement
 
@@ -48,14 +46,14 @@ def both_us(case: Case, peers: LocalPeers) -> tuple[float, float]:
     experts = torch.arange(EXPERTS, dtype=torch.int32, device="cuda")
     mixed = torch.randperm(TOKENS * TOP_K, generator=torch.Generator().manual_seed(0))
     ids = [experts.repeat_interleave(row)[mixed] for row in counts]
-    rows = Counts(torch.nn.functional.pad(counts, (0, 1)), SIGNED)
+    rows = torch.nn.functional.pad(counts, (0, 1))
     plain = Balancer(case.phy2log, case.ranks).cuda()
 
     def alone(rank: int) -> Call:
         own = ids[rank]
         return lambda: (
-            plain._count(own, None, signed=True),
-            plain._dispatch(own, rows, rank, None),
+            plain.count(own, checksum=True),
+            plain.dispatch(own, rows, rank, checksum=True),
         )
 
     def exchanging(rank: int) -> Call:

@@ -73,14 +73,14 @@ void run_on_cpu(const CountArguments& arguments) {
   const Setup& setup = arguments.setup;
   const int experts = setup.shape.experts;
   auto* const counts = reinterpret_cast<uint32_t*>(arguments.counts);
-  std::fill_n(counts, experts + arguments.signs(), 0);
+  std::fill_n(counts, experts + arguments.has_checksum(), 0);
   const int64_t valid = arguments.picks.valid_size();
   arguments.picks.ids.visit([&](auto* ids) {
     for (int64_t at = 0; at < valid; ++at)
       if (is_routed(ids[at], experts)) ++counts[ids[at]];
   });
-  for (int slot = 0; arguments.signs() && slot < setup.shape.slots; ++slot)
-    counts[experts] += setup.signature_of(slot, setup.phy2log[slot]);
+  for (int slot = 0; arguments.has_checksum() && slot < setup.shape.slots; ++slot)
+    counts[experts] += setup.checksum_of(slot, setup.phy2log[slot]);
 }
 
 void run_on_cpu(const PlanArguments& arguments) {
@@ -106,7 +106,7 @@ void run_on_cpu(const DispatchArguments& arguments) {
   const Owned<SerialPlanner> owned_planner(arguments.setup);
   const SerialPlanner& planner = owned_planner.arrays;
   std::vector<uint32_t> earlier(shape.experts);
-  kTeam.each(arguments.by_rank.rows, [&](int row) { check_signature(arguments, row); });
+  kTeam.each(arguments.by_rank.rows, [&](int row) { compare_checksum(arguments, row); });
   for (int expert = 0; expert < shape.experts; ++expert) {
     ColumnSum sum{expert, 0, 1};
     sum.add(arguments);

@@ -9,6 +9,7 @@
 #include <tuple>
 
 #include "balance/cpu.h"
+#include "balance/picks.h"
 #include "common/batch.h"
 #include "common/cuda_scope.h"
 #include "common/tensors.h"
@@ -24,23 +25,11 @@ void run(const Checks& checks, const Arguments& arguments, const Tensor& beside)
   cuda.check(launch(arguments, cuda.device(), cuda.stream()));
 }
 
-void check_integers(const Checks& checks, Argument argument) {
-  checks.dtype(argument, {ScalarType::Int, ScalarType::Long});
-}
-
-Integers integers(const Tensor& contiguous) {
-  return {contiguous.const_data_ptr(), contiguous.scalar_type() == ScalarType::Long};
-}
-
-// Saves the trip through the dispatcher when there is nothing to copy.
-Tensor packed(const Tensor& tensor) {
-  return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
-}
-
 // The ops take these as one list, in this order.
 struct Options {
   int64_t ranks, experts, tile, shared_experts;
-  int64_t fill_target, ranks_per_node;
+  int64_t fill_target, ranks_per_node, min_picks;
+  int64_t records;                // whether _route_and_record adds this batch to the recording
   int64_t own_inbox, timeout_ms;  // an address, for the source kPeers
 };
 
@@ -54,6 +43,7 @@ Options checked_options(const Checks& checks, Sizes given) {
   checks.in_range("tile", options.tile, 1, kMaxCount);
   checks.in_range("the fill's target", options.fill_target, 0, kMaxRanks << Fill::kTargetBits);
   checks.in_range("ranks_per_node", options.ranks_per_node, 1, options.ranks);
+  checks.in_range("min_picks", options.min_picks, 0, kMaxCount);
   if (options.ranks % options.ranks_per_node)
     checks.fail("ranks_per_node needs to divide num_ranks");
   return options;
@@ -67,7 +57,8 @@ struct CheckedSetup {
         setup{checked_shape(checks),
               read<int64_t>(placement),
               Divisor(options.tile),
-              {uint32_t(options.fill_target), Divisor(options.ranks_per_node)}} {
+              {uint32_t(options.fill_target), Divisor(options.ranks_per_node),
+               uint32_t(options.min_picks)}} {
     checks.same_device(input, {"the balancer", phy2log});
   }
 
@@ -86,41 +77,16 @@ struct CheckedSetup {
   }
 };
 
-// Keeps a contiguous copy of strided ids alive.
-struct CheckedPicks {
-  CheckedPicks(const Checks& checks, const Tensor& topk_ids, const std::optional<Tensor>& num_valid,
-               std::optional<int64_t> max_valid) {
-    check_integers(checks, {"topk_ids", topk_ids});
-    const int64_t rows = topk_ids.dim() ? topk_ids.size(0) : 1;
-    if (max_valid.value_or(0) < 0)
-      checks.fail("num_valid is ", *max_valid, ", but needs to be at least 0");
-    if (num_valid) {
-      checks.same_device({"num_valid", *num_valid}, {"topk_ids", topk_ids});
-      check_integers(checks, {"num_valid", *num_valid});
-      if (num_valid->numel() != 1)
-        checks.fail("num_valid has shape ", describe(num_valid->sizes()),
-                    ", but needs one element");
-    }
-    ids = packed(topk_ids);
-    picks = {integers(*ids), rows, rows ? topk_ids.numel() / rows : 0,
-             std::min(max_valid.value_or(rows), rows),
-             num_valid ? integers(*num_valid) : Integers{}};
-  }
-
-  std::optional<Tensor> ids;
-  Picks picks;
-};
-
 Tensor count_picks(Tensor topk_ids, std::optional<Tensor> phy2log, Sizes options,
                    std::optional<Tensor> num_valid, std::optional<int64_t> max_valid) {
   constexpr Checks kChecks("Balancer.count");
   const int experts = checked_options(kChecks, options).experts;
-  std::optional<CheckedSetup> signer;
-  if (phy2log) signer.emplace(kChecks, *phy2log, options, Argument{"topk_ids", topk_ids});
+  std::optional<CheckedSetup> hashed;
+  if (phy2log) hashed.emplace(kChecks, *phy2log, options, Argument{"topk_ids", topk_ids});
   const CheckedPicks ids(kChecks, topk_ids, num_valid, max_valid);
-  Tensor counts = allocate(topk_ids, {experts + signer.has_value()}, ScalarType::Int);
+  Tensor counts = allocate(topk_ids, {experts + hashed.has_value()}, ScalarType::Int);
   const Setup setup =
-      signer ? signer->setup : Setup{{1, experts, experts}, nullptr, Divisor(1), {0, Divisor(1)}};
+      hashed ? hashed->setup : Setup{{1, experts, experts}, nullptr, Divisor(1), {0, Divisor(1)}};
   run(kChecks, CountArguments{setup, ids.picks, write<int32_t>(counts)}, counts);
   return counts;
 }
@@ -145,7 +111,7 @@ Tensor plan_slots(Tensor counts, Tensor phy2log, Sizes options) {
 }
 
 // What `counts` holds. src/lplb_ext/balance/ops.py has the same numbers.
-enum Source { kOwn, kAllRanks, kSigned, kPeers };
+enum Source { kOwn, kAllRanks, kWithChecksums, kPeers };
 
 CountsByRank checked_counts(const Checks& checks, const Tensor& counts, int64_t source,
                             const Shape& shape, int rank) {
@@ -160,10 +126,11 @@ CountsByRank checked_counts(const Checks& checks, const Tensor& counts, int64_t 
     checks.dtype(by_rank, {ScalarType::Long}), checks.shape(by_rank, {shape.ranks});
     return {{}, 0, shape.ranks, shape.experts + 1};
   }
-  // Signed rows come from the members of a group, who may be fewer than the ranks.
-  const int stride = shape.experts + (source == kSigned);
-  const int rows =
-      source == kSigned ? std::min<int64_t>(counts.numel() / stride, shape.ranks) : shape.ranks;
+  // Rows with checksums come from the members of a group, who may be fewer than the ranks.
+  const int stride = shape.experts + (source == kWithChecksums);
+  const int rows = source == kWithChecksums
+                       ? std::min<int64_t>(counts.numel() / stride, shape.ranks)
+                       : shape.ranks;
   checks.shape(by_rank, {rows, stride});
   return {integers(counts), 0, rows, stride};
 }
@@ -218,13 +185,14 @@ auto dispatch_picks(Tensor topk_ids, std::optional<Tensor> counts, int64_t sourc
     Tensor sent = integers_of({shape.slots}), placed = integers_of({shape.slots});
     Tensor received = integers_of({shape.ranks, shape.per_rank.value()});
     arguments.traffic = {write<int32_t>(sent), write<int32_t>(received), write<int32_t>(placed)};
-    arguments.recording = Recording{checked_recording(kChecks, {"the recording", recording},
-                                                      {"topk_ids", topk_ids}, shape.experts)...};
+    if (checked.options.records)
+      arguments.recording = Recording{checked_recording(kChecks, {"the recording", recording},
+                                                        {"topk_ids", topk_ids}, shape.experts)...};
     launch_all();
     return std::tuple(slots, sent, received, placed);
   } else {
-    // A rank with no picks must still take part, and learn if the signatures differ.
-    if (slots.numel() || source == kSigned || source == kPeers) launch_all();
+    // A rank with no picks must still take part, and learn if the checksums differ.
+    if (slots.numel() || source == kWithChecksums || source == kPeers) launch_all();
     return slots;
   }
 }
@@ -237,6 +205,8 @@ void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("_place_copies", TORCH_BOX(&plan_slots<true>));
   library.impl("_dispatch_picks", TORCH_BOX(&dispatch_picks<false>));
   library.impl("_route_picks", TORCH_BOX(&dispatch_picks<true>));
+  library.impl("_dispatch_among_peers", TORCH_BOX(&dispatch_picks<false>));
+  library.impl("_route_among_peers", TORCH_BOX(&dispatch_picks<true>));
   library.impl("_route_and_record", TORCH_BOX(route_and_record));
 }
 

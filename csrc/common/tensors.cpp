@@ -1,5 +1,7 @@
 #include "common/tensors.h"
 
+#include <torch/csrc/stable/ops.h>
+
 #include <algorithm>
 #include <vector>
 
@@ -36,6 +38,10 @@ std::optional<Tensor> allocate(const Tensor& beside, Workspace& workspace) {
   Tensor memory = allocate(beside, {workspace.blocks, workspace.bytes}, ScalarType::Byte);
   workspace.memory = write<char>(memory);
   return memory;
+}
+
+Tensor packed(const Tensor& tensor) {
+  return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
 }
 
 bool may_overlap(const Tensor& a, const Tensor& b) {

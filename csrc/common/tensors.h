@@ -14,6 +14,9 @@ Tensor allocate(const Tensor& beside, Sizes sizes, ScalarType dtype);
 // Sets its memory, if it needs any. The result owns that.
 std::optional<Tensor> allocate(const Tensor& beside, Workspace& workspace);
 
+// The tensor itself if it is contiguous, which saves a trip through the dispatcher. Else a copy.
+Tensor packed(const Tensor& tensor);
+
 // Whether the ranges of addresses that two tensors span have any in common.
 bool may_overlap(const Tensor& a, const Tensor& b);
 

@@ -12,10 +12,13 @@ from lplb_ext.ipm.reference import solve_ipm_torch_reference
 from lplb_ext.ipm.solve import solve_ipm, warmup
 from lplb_ext.lp.linprog import LinprogResult, linprog
 from lplb_ext.lp.solve import LPSolution, solve_lp
-from lplb_ext.parallel.layer import ExpertParallel
+from lplb_ext.parallel.balanced import BalancedExperts
+from lplb_ext.parallel.owner.layer import ExpertParallel
+from lplb_ext.parallel.swiglu import swiglu
 from lplb_ext.placement.rebalance import rebalance_experts
 
 __all__ = [
+    "BalancedExperts",
     "Balancer",
     "BalancingLP",
     "ExpertParallel",
@@ -34,6 +37,7 @@ __all__ = [
     "solve_spd_ex",
     "solve_triangular",
     "sparse",
+    "swiglu",
     "training",
     "transformers",
     "warmup",

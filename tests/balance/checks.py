@@ -1,12 +1,12 @@
 """What a right plan and a right dispatch are, and placements to try them on."""
 
+from unittest.mock import patch
+
 import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from lplb_ext import Balancer, Route
-from lplb_ext.balance.exchange import Counts
-from lplb_ext.balance.ops import ALL_RANKS
+from lplb_ext import Balancer
 from tests.judge.flow import can_meet
 from tests.judge.loads import Case, deal, draw
 
@@ -43,8 +43,8 @@ def assert_plans_optimally(case, device, tile=1):
 
 def route_as(rank, balancer, ids, counts_by_rank):
     """What `route` gives in one process of a group."""
-    arguments = balancer._arguments(ids, Counts(counts_by_rank, ALL_RANKS), rank, None)
-    return Route(*torch.ops.lplb._route_picks(*arguments))
+    with patch.object(balancer, "rank", rank):
+        return balancer.route(ids, counts_by_rank=counts_by_rank)
 
 
 def expected_routes(case, ids_by_rank, **options):

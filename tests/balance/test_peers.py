@@ -23,8 +23,8 @@ def test_one_rank_among_peers_that_have_sent(cuda, ranks, picks, fill_empty):
             picks, np.r_[1, ranks, [1] * (ranks - 2)] / (2 * ranks - 1)
         )
         ids = [torch.tensor(part) for part in deal(case, 0, sizes)]
-        signer = balancer_for(case, "cpu", fill_empty=fill_empty)
-        rows = torch.stack([signer._count(part, None, signed=True) for part in ids]).to(cuda)
+        plain = balancer_for(case, "cpu", fill_empty=fill_empty)
+        rows = torch.stack([plain.count(part, checksum=True) for part in ids]).to(cuda)
         rows = rows & (2**31 - 1) | -(2**31) * ((call + 1) // 2 % 2)
         sets = [inbox[-2 * rows.numel() :].view(2, ranks, -1)[call % 2] for inbox in peers.inboxes]
         others = torch.arange(ranks) != own

@@ -50,7 +50,7 @@ def test_recording_changes_no_route(device, ranks, experts, picks, fill_empty):
 
 def test_compiled_and_captured_calls_record(device, fresh_compiler):
     balancer, ids = recorder(8, device), torch.tensor([0, 0, 3], device=device)
-    arguments = balancer._arguments(ids, balancer._exchanged(ids, None), 0, None)
+    arguments = balancer._arguments(ids, balancer._exchanged(ids, None), 0, None, records=True)
     torch.library.opcheck(torch.ops.lplb._route_and_record, (*arguments, balancer.recording.rows))
     balancer.recording.clear()
     calls = [torch.compile(balancer, fullgraph=True)]

@@ -3,12 +3,10 @@
 import numpy as np
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from lplb_ext import Balancer, ExpertParallel
-from tests.processes import world
+from lplb_ext import Balancer, ExpertParallel, training
 
 EXPERTS, TOP_K, WIDTH, INNER = 6, 2, 5, 7  # odd sizes put copies into kernels' scalar tails
 
@@ -30,7 +28,7 @@ class PlainExperts(nn.Module):
 
     def __init__(self, weights):
         super().__init__()
-        self.weights = nn.ParameterDict(weights)
+        self.weights = nn.ParameterDict(weights.items())
 
     def forward(self, x, ids, gates):
         w = self.weights
@@ -39,12 +37,23 @@ class PlainExperts(nn.Module):
         return (outputs * picked.sum(2, keepdim=True)).sum(0)
 
 
+CHECKPOINTING = [None, "full", "reentrant", "selective"]
+
+
+def recomputed(kind, function, *arguments):
+    options = {"use_reentrant": kind == "reentrant"}
+    if kind == "selective":
+        kept = [torch.ops.aten.mm.default, torch.ops.aten.topk.default]
+        options["context_fn"] = lambda: create_selective_checkpoint_contexts(kept)
+    return checkpoint(function, *arguments, **options)
+
+
 class Model(nn.Module):
     """The picks that `skip` marks become padding."""
 
-    def __init__(self, make_experts, reentrant=None, dtype=torch.float64):
+    def __init__(self, make_experts, checkpointing=None, dtype=torch.float64):
         super().__init__()
-        self.reentrant = reentrant
+        self.checkpointing = checkpointing
         self.routers = nn.ParameterList(weights_of(9 + i, dtype)["up"].sum(2) / 3 for i in range(2))
         self.layers = nn.ModuleList(make_experts(weights_of(i, dtype)) for i in range(2))
 
@@ -55,17 +64,17 @@ class Model(nn.Module):
 
     def forward(self, x, skip):
         for index in range(2):
-            if self.reentrant is None:
+            if self.checkpointing is None:
                 x = self.block(index, x, skip)
             else:
-                x = checkpoint(self.block, index, x, skip, use_reentrant=self.reentrant)
+                x = recomputed(self.checkpointing, self.block, index, x, skip)
         return x
 
 
 def placement(ranks, seed, empty=1):
     """With copies, some of them on one rank, and `empty` empty slots."""
     rng = np.random.default_rng(seed)
-    copies = rng.integers(0, 3, ranks * (2 + 4 // ranks) - EXPERTS - empty)
+    copies = rng.integers(0, 3, max(ranks * (2 + 4 // ranks), 8) - EXPERTS - empty)
     return rng.permutation([*range(EXPERTS), *copies, *[-1] * empty]).tolist()
 
 
@@ -116,7 +125,9 @@ def assert_slots_hold(model, twin, of=lambda weight: weight, tolerance=1e-10):
     for ours, theirs in zip(model.routers, twin.routers, strict=True):
         assert_close(of(ours), of(theirs), tolerance)
     for layer, plain in zip(model.layers, twin.layers, strict=True):
-        phy2log = layer.balancer.phy2log.cpu()
+        phy2log = layer.balancer.phy2log.cpu().repeat(
+            dist.get_world_size() // layer.balancer.num_ranks
+        )
         for name, weight in layer.weights.named_parameters():
             parts = [torch.empty_like(weight) for _ in range(dist.get_world_size())]
             dist.all_gather(parts, of(weight).detach())
@@ -128,14 +139,17 @@ def assert_slots_hold(model, twin, of=lambda weight: weight, tolerance=1e-10):
                 assert all(torch.equal(first, other) for other in others)
 
 
-def _run_checks(rank, ranks, folder, device, checks):
-    torch.set_num_threads(1)
-    with world("nccl" if device == "cuda" else "gloo", folder, rank, ranks):
-        for check in checks:
-            check(device, folder)
-        dist.barrier()
+def gradient(weight):
+    return weight.grad
 
 
-def run_on_ranks(ranks, folder, device, checks):
-    """Starting the processes takes longer than the checks, so they share those."""
-    mp.spawn(_run_checks, args=(ranks, folder, device, checks), nprocs=ranks)
+def adam(model, **options):
+    return torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3, **options)
+
+
+def step(model, optimizer, seed):
+    optimizer.zero_grad()
+    backward(model, seed)
+    if isinstance(model.layers[0], ExpertParallel):
+        training.sync_gradients(model, average=False)
+    optimizer.step()

@@ -42,3 +42,28 @@ def tiny(kind, **options):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **{**COMMON, **KINDS.get(kind, {})})
     return transformers.AutoModelForCausalLM.from_config(config, **options)
+
+
+def with_lora(model, seed=0, **targets):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(seed)
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False, **targets))
+
+
+def trainer_for(model, device, folder, **options):
+    """The stock `Trainer`, for six steps on few distinct tokens, which load the experts unevenly."""
+    tokens = torch.randint(3, 9, (96, 12), generator=torch.Generator().manual_seed(0))
+    arguments = transformers.TrainingArguments(
+        folder,
+        max_steps=6,
+        per_device_train_batch_size=2,
+        learning_rate=1e-2,
+        adam_epsilon=1e-3,  # or Adam would turn the rounding of a gradient of 0 into a full step
+        use_cpu=device == "cpu",
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+        **options,
+    )
+    dataset = [{"input_ids": row, "labels": row} for row in tokens]
+    return transformers.Trainer(model, arguments, train_dataset=dataset)

@@ -1,20 +1,24 @@
 """It downloads 2.7 GB, so only `make test-model` runs it."""
 
-from functools import partial
-
 import pytest
 import torch
 import torch.distributed as dist
 
 from lplb_ext import training
 from lplb_ext.transformers import balance
-from tests.parallel.models import run_on_ranks
+from tests.processes import on_ranks
 from tests.transformers_adapter.models import transformers
 
 PROMPTS = "Why is the sky blue?", "Write a Python function that reverses a linked list."
 
 
-def check_greedy_tokens(name, device, folder):
+@pytest.fixture
+def name(request):
+    return request.config.getoption("--model") or pytest.skip("needs --model")
+
+
+@on_ranks(2)
+def test_a_real_model_gives_the_same_greedy_tokens(device, name):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     chat = [{"role": "user", "content": PROMPTS[dist.get_rank()]}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
@@ -26,9 +30,3 @@ def check_greedy_tokens(name, device, folder):
     assert torch.equal(model.generate(**options), expected)
     assert training.rebalance(model) > 0
     assert torch.equal(model.generate(**options), expected)
-
-
-def test_a_real_model_gives_the_same_greedy_tokens(request, device, tmp_path):
-    if not (name := request.config.getoption("--model")):
-        pytest.skip("needs --model")
-    run_on_ranks(2, tmp_path, device, [partial(check_greedy_tokens, name)])

@@ -5,29 +5,13 @@
 // clearing beforehand. With peers, it writes to their inboxes instead.
 #pragma once
 
+#include "lplb/balance/for_each_id.cuh"
 #include "lplb/balance/inbox.cuh"
 #include "lplb/common/cluster.cuh"
 #include "lplb/common/launch.cuh"
 #include "lplb/common/reduce.cuh"
 
 namespace lplb::balance {
-
-// Calls `count(id)` for the ids at first, first + step, ... below `end`.
-template <int kInFlight, class Count>
-__device__ __forceinline__ void for_each_id(Integers ids, int64_t first, int64_t end, int step,
-                                            Count count) {
-  ids.visit([&](auto* values) {
-#pragma unroll 1
-    for (int64_t at = first; at < end; at += kInFlight * step) {
-      std::decay_t<decltype(*values)> loaded[kInFlight];
-#pragma unroll
-      for (int k = 0; k < kInFlight; ++k)
-        loaded[k] = at + k * step < end ? values[at + k * step] : -1;
-#pragma unroll
-      for (int k = 0; k < kInFlight; ++k) count(loaded[k]);
-    }
-  });
-}
 
 // What the first block knows of an exchange with peers. Its last threads each stand for a rank.
 template <int kThreads>
@@ -77,7 +61,7 @@ template <int kThreads>
 __global__ __launch_bounds__(kThreads) void count_kernel(
     const __grid_constant__ CountArguments arguments) {
   const Setup& setup = arguments.setup;
-  const int experts = setup.shape.experts, size = experts + arguments.signs();
+  const int experts = setup.shape.experts, size = experts + arguments.has_checksum();
   CountMemory& memory = shared_memory<CountMemory>();
   uint32_t* const histogram = memory.histogram;
   for (int i = threadIdx.x; i < size; i += kThreads) histogram[i] = 0;
@@ -85,24 +69,24 @@ __global__ __launch_bounds__(kThreads) void count_kernel(
   wait_for_previous_kernel();
   let_next_kernel_start();
   // Asked for before the ids and used after them, so that the two wait for memory together.
-  const bool signs = arguments.signs() && blockIdx.x == 0;
+  const bool makes_checksum = arguments.has_checksum() && blockIdx.x == 0;
   int64_t held[kMaxSlots / kThreads];
 #pragma unroll
   for (int k = 0, slot = threadIdx.x; k < kMaxSlots / kThreads; ++k, slot += kThreads)
-    if (signs && slot < setup.shape.slots) held[k] = setup.phy2log[slot];
+    if (makes_checksum && slot < setup.shape.slots) held[k] = setup.phy2log[slot];
   const Sender<kThreads> sender(arguments, memory.inboxes);
   const int64_t valid = arguments.picks.valid_size();
   for_each_id<4>(arguments.picks.ids, blockIdx.x * kThreads + threadIdx.x, valid,
                  gridDim.x * kThreads, [&](auto id) {
                    if (is_routed(id, experts)) atomicAdd(&histogram[id], 1);
                  });
-  if (signs) {
-    uint32_t signature = 0;
+  if (makes_checksum) {
+    uint32_t checksum = 0;
 #pragma unroll
     for (int k = 0, slot = threadIdx.x; k < kMaxSlots / kThreads; ++k, slot += kThreads)
-      if (slot < setup.shape.slots) signature += setup.signature_of(slot, held[k]);
-    signature = __reduce_add_sync(kFullWarp, signature);
-    if (lane_id() == 0) atomicAdd(&histogram[experts], signature);
+      if (slot < setup.shape.slots) checksum += setup.checksum_of(slot, held[k]);
+    checksum = __reduce_add_sync(kFullWarp, checksum);
+    if (lane_id() == 0) atomicAdd(&histogram[experts], checksum);
   }
 
   if (gridDim.x > 1) {

@@ -124,12 +124,12 @@ class BlockDispatcher {
     if (team.member() == 0) *call_ = call;
   }
 
-  __device__ __forceinline__ void check_signature_of(int row) const {
-    if (!params_.peers.own) return check_signature(params_, row);
+  __device__ __forceinline__ void compare_checksum_of(int row) const {
+    if (!params_.peers.own) return compare_checksum(params_, row);
     uint32_t first[1], own[1];
     inbox().receive(0, 0, shape_.experts, first, cuda::memory_order_relaxed);
     inbox().receive(row, 0, shape_.experts, own, cuda::memory_order_acquire);
-    check_signatures(own[0], first[0]);
+    compare_checksums(own[0], first[0]);
   }
 
   __device__ __forceinline__ void read_holders_picks() const {
@@ -147,7 +147,7 @@ class BlockDispatcher {
   __device__ __forceinline__ void find_ordinals(const Id* ids, Ordinals::Batch& first) const {
     const Copies& copies = planner_.copies;
     const Copies::Sizes sizes = *copies.sizes;
-    each_from_the_end(params_.by_rank.rows, [&](int row) { check_signature_of(row); });
+    each_from_the_end(params_.by_rank.rows, [&](int row) { compare_checksum_of(row); });
     if (writes_traffic())
       each_from_the_end(shape_.slots, [&](int i) { assigner_.read_arriving(counts(), i); });
     const bool has_picks = ordinals_.has_picks();

@@ -38,15 +38,17 @@ struct Fill {
 
   uint32_t target;   // the imbalance that is good enough, times 2^kTargetBits; 0 leaves them empty
   Divisor per_node;  // ranks among which a copy must stay
+  uint32_t min_picks;  // a batch with fewer, over all ranks, makes no copy
 };
 
 // What turns counts into quotas. All ranks need the same.
 struct Setup {
-  // Counts that are exchanged end in a "signature" of the sender's setup: the sum of this hash over
+  // Counts that are exchanged end in a checksum of the sender's setup: the sum of this hash over
   // the slots.
-  LPLB_HOST_DEVICE uint32_t signature_of(uint32_t slot, uint32_t expert) const {
+  LPLB_HOST_DEVICE uint32_t checksum_of(uint32_t slot, uint32_t expert) const {
     const auto mix = [](uint32_t bits) { return (bits ^ bits >> 16) * 0x9e3779b1u; };
-    const uint32_t options = mix(mix(tile.value()) + fill.target) + fill.per_node.value();
+    const uint32_t options =
+        mix(mix(mix(tile.value()) + fill.target) + fill.min_picks) + fill.per_node.value();
     return mix(mix(mix(expert * kMaxSlots + slot) + options));
   }
 
@@ -81,11 +83,11 @@ struct Peers {
 };
 
 struct CountArguments {
-  LPLB_HOST_DEVICE bool signs() const { return setup.phy2log; }
+  LPLB_HOST_DEVICE bool has_checksum() const { return setup.phy2log; }
 
   Setup setup;  // without a placement, only its number of experts is used
   Picks picks;
-  int32_t* counts;  // for each expert; then the signature, if it signs
+  int32_t* counts;  // for each expert; then the checksum, if it has one
   Peers peers;      // who get those instead
 };
 
@@ -102,7 +104,7 @@ struct PlanArguments {
 struct CountsByRank {
   Integers counts;
   int first_rank, rows;
-  int stride;  // the number of experts, and one more if the rows are signed
+  int stride;  // the number of experts, and one more if the rows end in a checksum
 
   LPLB_HOST_DEVICE uint32_t operator()(int rank, int expert) const {
     const int row = rank - first_rank;

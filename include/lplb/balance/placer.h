@@ -33,6 +33,7 @@ class Placer {
   template <class Team>
   LPLB_HOST_DEVICE void run(const Team& team) const {
     take_stock(team);
+    if (sums_->picks < fill_.min_picks) return;
     const uint32_t wanted =
         uint64_t(sums_->all / c_.shape.ranks) * fill_.target >> Fill::kTargetBits;
     uint32_t low = max(sums_->node_mean, wanted), high = sums_->peak;
@@ -64,7 +65,7 @@ class Placer {
   static_assert(((1ull << kLoadBits) + kMaxSlots) * kMaxSlots < 1ull << 32);
 
   struct Sums {
-    uint32_t most_tiles, all, peak, node_mean;
+    uint32_t picks, most_tiles, all, peak, node_mean;
     uint32_t winners[kRounds];
   };
 
@@ -79,7 +80,7 @@ class Placer {
   LPLB_HOST_DEVICE void take_stock(const Team& team) const {
     const Shape& shape = c_.shape;
     Rank* const ranks = ranks_of(attempts_);
-    team.each(1, [&](int) { *sums_ = {0, 0, 0, 0, {~0u, ~0u, ~0u}}; });
+    team.each(1, [&](int) { *sums_ = {0, 0, 0, 0, 0, {~0u, ~0u, ~0u}}; });
     team.each(shape.ranks, [&](int rank) { ranks[rank] = {0, 0, 0, kNoSlot}, on_node_[rank] = 0; });
     team.sync();
     uint32_t most = 0;
@@ -87,7 +88,9 @@ class Placer {
     team.raise_all(sums_->most_tiles, most);
     team.sync();
     const int shift = max(bit_width(sums_->most_tiles) - kLoadBits, 0);
+    uint32_t picks = 0;
     team.each(shape.slots, [&](int slot) {
+      picks += p_.quotas[slot];
       const uint32_t tiles = p_.tile.ceil(p_.quotas[slot]);
       const uint32_t units = min((tiles + (1u << shift) - 1) >> shift, 1u << kLoadBits);
       Rank& rank = ranks[shape.rank_of(slot)];
@@ -96,6 +99,7 @@ class Placer {
       next_empty_[slot] = c_.expert_in[slot] < 0 ? empty_after(slot) : 0;
       if (c_.expert_in[slot] < 0) team.lower(rank.empty_slot, slot);
     });
+    team.add_all(sums_->picks, picks);
     team.sync();
     uint32_t all = 0, peak = 0, node_mean = 0;
     team.each(shape.ranks, [&](int rank) {

@@ -38,16 +38,16 @@ struct ColumnSum {
 };
 
 // Ranks with different setups would send picks to slots that hold other experts.
-LPLB_HOST_DEVICE void check_signatures(uint32_t one, uint32_t other) {
+LPLB_HOST_DEVICE void compare_checksums(uint32_t one, uint32_t other) {
   require(one == other,
           "Balancer: the ranks that exchange counts differ in phy2log or in their options");
 }
 
-LPLB_HOST_DEVICE void check_signature(const DispatchArguments& arguments, int row) {
+LPLB_HOST_DEVICE void compare_checksum(const DispatchArguments& arguments, int row) {
   const CountsByRank& by_rank = arguments.by_rank;
   const int experts = arguments.setup.shape.experts;
   if (by_rank.stride == experts) return;
-  check_signatures(by_rank.counts[row * by_rank.stride + experts], by_rank.counts[experts]);
+  compare_checksums(by_rank.counts[row * by_rank.stride + experts], by_rank.counts[experts]);
 }
 
 }  // namespace lplb::balance

@@ -17,7 +17,7 @@ from lplb_ext.balance.exchange import (
     check_exchange,
     checked_rank,
 )
-from lplb_ext.balance.ops import ALL_RANKS, OWN
+from lplb_ext.balance.ops import ALL_RANKS, OWN, PEERS, WITH_CHECKSUMS
 from lplb_ext.balance.recording import Recording
 
 NumValid = Tensor | int | None
@@ -58,6 +58,7 @@ class Balancer(nn.Module):
         peer_timeout: The seconds after which a rank that has not come is an error, with "peer".
         shared_experts: Whether the ids from `experts` to `2 * experts - 1` are fused shared
             experts. If not, they give -1.
+        min_picks: With `fill_empty`, a batch with fewer picks over all ranks makes no copy.
     """
 
     phy2log: Tensor  # all that decides a route: each call reads it anew
@@ -67,6 +68,7 @@ class Balancer(nn.Module):
     target_imbalance = 1.0
     ranks_per_node: int | None = None
     shared_experts = True
+    min_picks = 0
     _exchange: Exchange | None = None
     _placement_while_on_meta: Tensor | None = None
 
@@ -85,6 +87,7 @@ class Balancer(nn.Module):
         exchange: str = "collective",
         peer_timeout: float = 600,
         shared_experts: bool = True,
+        min_picks: int = 0,
     ) -> None:
         super().__init__()
         device = phy2log.device if isinstance(phy2log, Tensor) else torch.get_default_device()
@@ -98,6 +101,8 @@ class Balancer(nn.Module):
         check_number("target_imbalance", target_imbalance, 1, MAX_RANKS)
         self.target_imbalance = float(target_imbalance)
         self.ranks_per_node = _checked_node(ranks_per_node, self.num_ranks)
+        check_int("min_picks", min_picks, 0, MAX_COUNT)
+        self.min_picks = int(min_picks)
         check_exchange(exchange, exchange_group, peer_timeout)
         self.rank = checked_rank(rank, self.num_ranks, exchange_group)
         if exchange == "peer" and exchange_group is not None:
@@ -121,13 +126,24 @@ class Balancer(nn.Module):
             return self.route(topk_ids, num_valid).slots
         return self._dispatch(topk_ids, self._exchanged(topk_ids, num_valid), self.rank, num_valid)
 
-    def route(self, topk_ids: Tensor, num_valid: NumValid = None) -> Route:
-        """As a call of the module, and the same launches also give the all-to-all's sizes."""
-        counts = self._exchanged(topk_ids, num_valid)
-        arguments = self._arguments(topk_ids, counts, self.rank, num_valid)
-        if (recording := self.recording) is not None and not _is_recomputing():
-            return Route(*torch.ops.lplb._route_and_record.default(*arguments, recording.rows))
-        return Route(*torch.ops.lplb._route_picks.default(*arguments))
+    def route(
+        self, topk_ids: Tensor, num_valid: NumValid = None, *, counts_by_rank: Tensor | None = None
+    ) -> Route:
+        """As a call of the module, and the same launches also give the all-to-all's sizes.
+
+        With `counts_by_rank`, every rank's `count` as (ranks, experts), it exchanges nothing.
+        """
+        if counts_by_rank is None:
+            counts = self._exchanged(topk_ids, num_valid)
+        else:
+            counts = Counts(counts_by_rank, ALL_RANKS)
+        ops, recording = torch.ops.lplb, self.recording
+        if recording is None:
+            op = ops._route_among_peers if counts.source == PEERS else ops._route_picks
+            return Route(*op.default(*self._arguments(topk_ids, counts, self.rank, num_valid)))
+        # Selective checkpointing needs the same op when it recomputes, so an option tells them apart.
+        arguments = self._arguments(topk_ids, counts, self.rank, num_valid, not _is_recomputing())
+        return Route(*ops._route_and_record.default(*arguments, recording.rows))
 
     def lookup(self, topk_ids: Tensor, num_valid: NumValid = None) -> Tensor:
         """Slots with no count and no exchange, for batches too small to repay those.
@@ -138,15 +154,23 @@ class Balancer(nn.Module):
         """
         return self._dispatch(topk_ids, Counts(None, OWN), self.rank, num_valid)
 
-    def count(self, topk_ids: Tensor, num_valid: NumValid = None) -> Tensor:
+    def count(
+        self, topk_ids: Tensor, num_valid: NumValid = None, *, checksum: bool = False
+    ) -> Tensor:
         """The picks of each expert, (experts,) int32.
 
         Args:
             topk_ids: int32 or int64, in any shape. Ids that name no routed expert are not counted.
             num_valid: Only `topk_ids[:num_valid]` is real. An int, or a one-element int32 or int64
                 tensor on the ids' device.
+            checksum: Whether one more entry follows: a hash of `phy2log` and of the options that
+                shape the plan. `dispatch` compares the ranks' hashes.
         """
-        return self._count(topk_ids, num_valid, signed=False)
+        phy2log, options = self._setup()
+        counts: Tensor = torch.ops.lplb._count_picks.default(
+            topk_ids, phy2log if checksum else None, options, *on_device_and_host(num_valid)
+        )
+        return counts
 
     def place(self, counts: Tensor) -> Tensor:
         """`phy2log` with the copies for these counts: (..., experts) -> (..., slots)."""
@@ -159,24 +183,39 @@ class Balancer(nn.Module):
         return quotas
 
     def dispatch(
-        self, topk_ids: Tensor, counts_by_rank: Tensor, rank: int, num_valid: NumValid = None
+        self,
+        topk_ids: Tensor,
+        counts_by_rank: Tensor,
+        rank: int,
+        num_valid: NumValid = None,
+        *,
+        checksum: bool = False,
     ) -> Tensor:
         """A slot for each of one rank's picks, in the ids' shape and dtype.
 
         `counts_by_rank` is (ranks, experts): every rank's `count`. When all ranks dispatch with it,
-        each slot gets exactly its quota of `plan(counts_by_rank.sum(0))`.
+        each slot gets exactly its quota of `plan(counts_by_rank.sum(0))`. With `checksum`, its
+        rows are those of `count(checksum=True)`, and a rank that differs in its setup is an error.
+        There may then be fewer rows than ranks: the last ranks have no picks.
 
         Padding and negative ids give -1. An id from `experts` to `2 * experts - 1` is a fused
         shared expert, and gives `slots + id - experts`. A larger one gives -1.
         """
-        return self._dispatch(topk_ids, Counts(counts_by_rank, ALL_RANKS), rank, num_valid)
+        counts = Counts(counts_by_rank, WITH_CHECKSUMS if checksum else ALL_RANKS)
+        return self._dispatch(topk_ids, counts, rank, num_valid)
 
     def update(self, phy2log: Tensor | Sequence[int]) -> None:
         """Installs a placement of the same size in place, on the current stream.
 
         Captured graphs use it from their next replay. A refused placement changes nothing.
         """
-        self._install(self._checked(phy2log))
+        self._install(self.checked(phy2log))
+
+    def checked(self, phy2log: Tensor | Sequence[int]) -> Tensor:
+        """The placement as `update` would install it. It raises if `update` would."""
+        placement, _ = checked_placement(phy2log, self.num_ranks, self.num_experts, self.num_slots)
+        self._check_can_fill(placement)
+        return placement
 
     def record(self, batches: int = 64) -> None:
         """From now on, each `route` and each call of the module adds its counts to `recording`.
@@ -198,7 +237,9 @@ class Balancer(nn.Module):
         names = "num_ranks", "num_slots", "num_experts", "rank", "tile", "fill_empty"
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
-    def _setup(self, counts: Counts | None = None) -> tuple[Tensor, list[int]]:
+    def _setup(
+        self, counts: Counts | None = None, records: bool = False
+    ) -> tuple[Tensor, list[int]]:
         fills = self.fill_empty and (counts is None or counts.tensor is not None)
         return self.phy2log, [
             self.num_ranks,
@@ -207,38 +248,34 @@ class Balancer(nn.Module):
             int(self.shared_experts),
             int(self.target_imbalance * _TARGET_UNIT) if fills else 0,
             self.ranks_per_node or self.num_ranks,
+            self.min_picks,
+            int(records),
             counts.own_inbox if counts else 0,
             counts.timeout_ms if counts else 0,
         ]
 
-    def _count(self, topk_ids: Tensor, num_valid: NumValid, *, signed: bool) -> Tensor:
-        """Signed counts end in a hash of the setup, which `_dispatch` compares across the ranks."""
-        phy2log, options = self._setup()
-        counts: Tensor = torch.ops.lplb._count_picks.default(
-            topk_ids, phy2log if signed else None, options, *_on_device_and_host(num_valid)
-        )
-        return counts
-
     def _exchanged(self, topk_ids: Tensor, num_valid: NumValid) -> Counts:
         if self._exchange is None:
             return Counts(self.count(topk_ids, num_valid), OWN)
-        return self._exchange.start(lambda: self._count(topk_ids, num_valid, signed=True))
+        return self._exchange.start(lambda: self.count(topk_ids, num_valid, checksum=True))
 
     def _arguments(
-        self, topk_ids: Tensor, counts: Counts, rank: int, num_valid: NumValid
+        self,
+        topk_ids: Tensor,
+        counts: Counts,
+        rank: int,
+        num_valid: NumValid,
+        records: bool = False,
     ) -> tuple[object, ...]:
-        setup = self._setup(counts)
-        return topk_ids, counts.tensor, counts.source, *setup, rank, *_on_device_and_host(num_valid)
+        setup = self._setup(counts, records)
+        return topk_ids, counts.tensor, counts.source, *setup, rank, *on_device_and_host(num_valid)
 
     def _dispatch(self, topk_ids: Tensor, counts: Counts, rank: int, num_valid: NumValid) -> Tensor:
         arguments = self._arguments(topk_ids, counts, rank, num_valid)
-        slots: Tensor = torch.ops.lplb._dispatch_picks.default(*arguments)
+        ops = torch.ops.lplb
+        op = ops._dispatch_among_peers if counts.source == PEERS else ops._dispatch_picks
+        slots: Tensor = op.default(*arguments)
         return slots
-
-    def _checked(self, phy2log: Tensor | Sequence[int]) -> Tensor:
-        placement, _ = checked_placement(phy2log, self.num_ranks, self.num_experts, self.num_slots)
-        self._check_can_fill(placement)
-        return placement
 
     def _check_can_fill(self, placement: Tensor) -> None:
         if self.fill_empty and not (placement == EMPTY_SLOT).any():
@@ -285,5 +322,6 @@ def _checked_node(ranks_per_node: int | None, num_ranks: int) -> int | None:
     return int(ranks_per_node)
 
 
-def _on_device_and_host(num_valid: NumValid) -> tuple[Tensor | None, int | None]:
+def on_device_and_host(num_valid: NumValid) -> tuple[Tensor | None, int | None]:
+    """The two arguments in which an op takes `num_valid`."""
     return (num_valid, None) if isinstance(num_valid, Tensor) else (None, num_valid)

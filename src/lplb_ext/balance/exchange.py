@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lplb_ext._checks import check_int, check_number
-from lplb_ext.balance.ops import PEERS, SIGNED
+from lplb_ext._collectives import all_gather_object
+from lplb_ext.balance.ops import PEERS, WITH_CHECKSUMS
 
 # Newer releases of torch warn about the older name.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -35,7 +36,7 @@ class Exchange(ABC):
 
     @abstractmethod
     def start(self, count: Callable[[], Tensor]) -> Counts:
-        """`count` gives this rank's signed counts. The result goes to one dispatch."""
+        """`count` gives this rank's counts with a checksum. The result goes to one dispatch."""
 
     def __deepcopy__(self, memo: object) -> "Exchange":
         return self
@@ -51,7 +52,7 @@ class CollectiveExchange(Exchange):
     """One all-gather."""
 
     def start(self, count: Callable[[], Tensor]) -> Counts:
-        return Counts(self.gather(count()), SIGNED)
+        return Counts(self.gather(count()), WITH_CHECKSUMS)
 
     def gather(self, own: Tensor) -> Tensor:
         return gathered_rows(own, self.members, _all_gather, group=self.group)
@@ -107,8 +108,8 @@ def _shared_inboxes(
         ) from error
     if not all(handle.buffer_ptrs):  # null for a rank on another node
         raise RuntimeError('exchange="peer" cannot reach the memory of every rank in the group')
-    offsets = [0] * handle.world_size  # torch may put an inbox anywhere in a larger buffer
-    dist.all_gather_object(offsets, inbox.data_ptr() - handle.buffer_ptrs[handle.rank], group)
+    # torch may put an inbox anywhere in a larger buffer.
+    offsets = all_gather_object(inbox.data_ptr() - handle.buffer_ptrs[handle.rank], group, device)
     addresses = [start + offset for start, offset in zip(handle.buffer_ptrs, offsets, strict=True)]
     return inbox, torch.tensor(addresses, device=device), handle
 

@@ -1,7 +1,7 @@
 """Our own file of loads: what a model's balancers have recorded, or the ids of `lplb record`."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ def save_loads(model: nn.Module | Iterable[Balancer], path: str | os.PathLike[st
     All members of a group have recorded the same, so one of them is enough.
     """
     check_path(path := Path(path), [])
-    modules = model.modules() if isinstance(model, nn.Module) else model
+    modules = _with_balancers(model) if isinstance(model, nn.Module) else model
     recordings = [recording_of(one) for one in modules if isinstance(one, Balancer)]
     if not recordings:
         raise ValueError("the model has no Balancer, but needs one")
@@ -35,6 +35,12 @@ def save_loads(model: nn.Module | Iterable[Balancer], path: str | os.PathLike[st
     steps = pad_sequence([*recent, recent[0].new_zeros(1, *sizes)], padding_side="left")[:, :-1]
     totals = np.stack([one.total.cpu().numpy() for one in recordings])
     write(path, {RECENT_KEY: steps.numpy(), TOTAL_KEY: totals})
+
+
+def _with_balancers(model: nn.Module) -> Iterator[object]:
+    for module in model.modules():
+        yield module
+        yield vars(module).get("balancer")  # that of a `BalancedExperts` is no child module
 
 
 def check_path(path: Path, inputs: Sequence[Path]) -> None:

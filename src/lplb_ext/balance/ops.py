@@ -10,13 +10,16 @@ from torch import Tensor
 
 from lplb_ext._library import check_same_device, op_without_gradient
 
-# What the counts of a dispatch are: this rank's, a row for every rank, signed rows, or the
-# addresses of the peers' inboxes. With those, the op also counts and sends.
-OWN, ALL_RANKS, SIGNED, PEERS = range(4)
+# What the counts of a dispatch are: this rank's, a row for every rank, rows that end in a checksum,
+# or the addresses of the peers' inboxes. With those, the op also counts and sends.
+OWN, ALL_RANKS, WITH_CHECKSUMS, PEERS = range(4)
 
 _SETUP = "Tensor phy2log, int[] options"
 _VALID = "Tensor? num_valid, SymInt? max_valid"
 _DISPATCH = f"Tensor topk_ids, Tensor? counts, int source, {_SETUP}, SymInt rank, {_VALID}"
+# A compiler removes an op whose results are unused, as they are on a rank with no rows. The peers
+# would then wait for that rank's counts. So these ops declare a write, which keeps them.
+_AMONG_PEERS = _DISPATCH.replace("Tensor phy2log", "Tensor(a!) phy2log")
 _ROUTE = "(Tensor, Tensor, Tensor, Tensor)"
 
 
@@ -30,7 +33,7 @@ def _count_picks(
     num_valid: Tensor | None,
     max_valid: int | None,
 ) -> Tensor:
-    """With `phy2log`, the counts are signed."""
+    """With `phy2log`, the counts end in a checksum."""
     inputs = {"the balancer": phy2log, "topk_ids": topk_ids, "num_valid": num_valid}
     check_same_device("Balancer.count", **inputs)
     return topk_ids.new_empty(options[1] + (phy2log is not None), dtype=torch.int32)
@@ -43,6 +46,7 @@ def _plan_quotas(counts: Tensor, phy2log: Tensor, options: Sequence[int]) -> Ten
     return counts.new_empty((*counts.shape[:-1], len(phy2log)), dtype=torch.int32)
 
 
+@op_without_gradient(f"_dispatch_among_peers({_AMONG_PEERS}) -> Tensor")
 @op_without_gradient(f"_dispatch_picks({_DISPATCH}) -> Tensor")
 def _dispatch_picks(
     topk_ids: Tensor,
@@ -60,6 +64,7 @@ def _dispatch_picks(
 
 
 @op_without_gradient(f"_route_and_record({_DISPATCH}, Tensor(a!) recording) -> {_ROUTE}")
+@op_without_gradient(f"_route_among_peers({_AMONG_PEERS}) -> {_ROUTE}")
 @op_without_gradient(f"_route_picks({_DISPATCH}) -> {_ROUTE}")
 def _route_picks(
     topk_ids: Tensor,

@@ -13,7 +13,7 @@ from lplb_ext.balance import load_file
 from lplb_ext.balance.checks import MAX_EXPERTS
 from lplb_ext.cli.files import MAX_BYTES, naming
 from lplb_ext.integrations.hooks import require
-from lplb_ext.integrations.transformers import expert_modules
+from lplb_ext.integrations.transformers.experts import expert_modules
 
 _CHARACTERS_AT_ONCE = 2**20
 

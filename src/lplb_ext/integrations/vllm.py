@@ -14,8 +14,6 @@ from torch import Tensor
 
 from lplb_ext.balance.balancer import Balancer
 from lplb_ext.balance.checks import MAX_EXPERTS, MAX_RANKS
-from lplb_ext.balance.exchange import Counts
-from lplb_ext.balance.ops import SIGNED
 from lplb_ext.integrations.hooks import (
     check_parameters,
     int_from_environment,
@@ -106,9 +104,9 @@ class _Route:
         if self.group is None:  # all ranks have these very picks, and must give them the same slots
             slots: Tensor = balancer(topk_ids)
         else:
-            own = balancer._count(topk_ids, None, signed=True)
-            counts = Counts(self.group.all_gather(own[None], dim=0), SIGNED)
-            slots = balancer._dispatch(topk_ids, counts, self.group.rank_in_group, None)
+            own = balancer.count(topk_ids, checksum=True)
+            counts = self.group.all_gather(own[None], dim=0)
+            slots = balancer.dispatch(topk_ids, counts, self.group.rank_in_group, checksum=True)
         real = self._slots.count(slots, state.num_unpadded_tokens_tensors[self._micro_batch()])
         state.expert_load_view.addcmul_(real, state.should_record_tensor)
         return slots

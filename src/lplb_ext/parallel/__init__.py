@@ -1,1 +1,11 @@
-"""An expert-parallel layer, and how its rows and weights travel."""
+"""The expert-parallel layers, and how their rows and weights travel.
+
+Shapes, in this package:
+
+    x            (tokens, hidden)
+    topk_ids     (tokens, k); each entry is a pick
+    gates        (tokens, k): the router's weights, `topk_weights`
+    rows         (rows, width): one for each pick that a rank computes, grouped by slot
+    ends         (slots,) int32: where each slot's rows end
+    weights      (slots, ...), by name
+"""

@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lplb_ext.balance.balancer import Balancer, NumValid
-from lplb_ext.balance.exchange import CollectiveExchange, Counts, gathered_rows
-from lplb_ext.balance.ops import SIGNED
+from lplb_ext.balance.exchange import CollectiveExchange, gathered_rows
 from lplb_ext.integrations.hooks import int_from_environment
 
 
@@ -25,15 +24,15 @@ class ExchangedCounts:
     """What `solve` hands to `dispatch_probability`, in the place of SGLang's probabilities."""
 
     balancer: Balancer
-    signed_counts: Tensor  # a row for each member of the group
+    gathered: Tensor  # each member's counts with a checksum
     rank: int
     num_valid: NumValid
 
     @property
     def counts_by_rank(self) -> Tensor:
         """(ranks, experts). Without a group, the other ranks have no picks."""
-        missing = self.balancer.num_ranks - len(self.signed_counts)
-        return pad(self.signed_counts, (0, -1, 0, missing))
+        missing = self.balancer.num_ranks - len(self.gathered)
+        return pad(self.gathered, (0, -1, 0, missing))
 
 
 class _CoordinatorExchange:
@@ -85,7 +84,7 @@ class LPLBSolver:
 
     def solve(self, topk_ids: Tensor, num_valid: NumValid = None) -> ExchangedCounts:
         """Counts and exchanges. Every rank must call, also with no rows."""
-        counts = self.balancer._count(topk_ids, num_valid, signed=True)
+        counts = self.balancer.count(topk_ids, num_valid, checksum=True)
         if self._exchange is None:
             return ExchangedCounts(self.balancer, counts[None], 0, num_valid)
         rows = self._exchange.gather(counts)
@@ -105,5 +104,5 @@ def dispatch_probability(
             f"log2phy_prob is a {type(solved).__name__}, but needs to be the result of "
             "lplb_ext.sglang.LPLBSolver.solve"
         )
-    counts, rank = solved.signed_counts, solved.rank
-    return solved.balancer._dispatch(topk_ids, Counts(counts, SIGNED), rank, solved.num_valid)
+    counts, rank = solved.gathered, solved.rank
+    return solved.balancer.dispatch(topk_ids, counts, rank, solved.num_valid, checksum=True)

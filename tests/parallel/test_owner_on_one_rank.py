@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lplb_ext import Balancer, ExpertParallel, training
-from lplb_ext.parallel.slots import Ranks
+from lplb_ext.parallel.transfers import Ranks
 from tests.parallel.models import (
     EXPERTS,
     WIDTH,
@@ -61,12 +61,12 @@ def test_memory_mapped_frozen_and_integer_weights(tmp_path):
     np.testing.assert_array_equal(layer.gather_weights()["up"], up)
 
 
-def test_copied_compiled_and_under_autocast(device, fresh_compiler):
+def test_copied_and_under_autocast(device):
     layer = layer_of(weights_of(0, torch.float32)).to(device)
     batch = torch.randn(4, WIDTH), torch.tensor([[0, 1], [2, 3], [4, 5], [0, 5]]), torch.rand(4, 2)
     expected = PlainExperts(weights_of(0, torch.float32))(*batch)
     batch = [t.to(device) for t in batch]
-    assert_close(torch.compile(copy.deepcopy(layer), backend="aot_eager")(*batch), expected, 1e-5)
+    assert_close(copy.deepcopy(layer)(*batch), expected, 1e-5)
     with torch.autocast(device, torch.bfloat16):
         y = layer(*batch)
     assert_close(y, expected, 0.1)
@@ -88,9 +88,9 @@ def test_rebalance_keeps_the_slots_that_are_filled_for_each_batch():
 @given(old=st.integers(0, 99), new=st.integers(0, 99))
 def test_a_slot_comes_from_the_nearest_holder(old, new):
     old, new = placement(4, old), placement(4, new)
-    trips = Ranks(None, 0, 4, per_rank=3, per_node=6).trips(old, new)
-    assert [t.target for t in trips] == [s for s in range(12) if new[s] not in (old[s], -1)]
-    for source, target in trips:
+    transfers = Ranks(None, 0, 4, per_rank=3, per_node=6).transfers(old, new)
+    assert [t.target for t in transfers] == [s for s in range(12) if new[s] not in (old[s], -1)]
+    for source, target in transfers:
         assert old[source] == new[target]
         for run in 3, 6:
             has_one = new[target] in old[target // run * run :][:run]

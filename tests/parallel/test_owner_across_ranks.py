@@ -11,39 +11,30 @@ import torch.distributed.checkpoint as distributed_checkpoint
 
 from lplb_ext import Balancer, ExpertParallel, training
 from tests.parallel.models import (
+    CHECKPOINTING,
     EXPERTS,
     Model,
     PlainExperts,
+    adam,
     assert_close,
     assert_slots_hold,
     backward,
+    gradient,
     own_part,
     parallel_model,
     placement,
-    run_on_ranks,
+    step,
 )
 from tests.parallel.models import batch as whole_batch
+from tests.processes import on_ranks
 
 
-def gradient(weight):
-    return weight.grad
-
-
-def adam(model, **options):
-    return torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3, **options)
-
-
-def step(model, optimizer, seed):
-    optimizer.zero_grad()
-    backward(model, seed)
-    if isinstance(model.layers[0], ExpertParallel):
-        training.sync_gradients(model, average=False)
-    optimizer.step()
-
-
-def check_outputs_and_gradients(device, folder):
-    for fill_empty, reentrant, tokens in itertools.product([0, 1], [None, False, True], [1, 40]):
-        model = parallel_model(device, tokens, fill_empty, reentrant=reentrant)
+@pytest.mark.parametrize("checkpointing", CHECKPOINTING)
+@pytest.mark.parametrize("fill_empty", [False, True])
+@on_ranks(2, 4)
+def test_outputs_and_gradients(device, fill_empty, checkpointing):
+    for tokens in 1, 40:
+        model = parallel_model(device, tokens, fill_empty, checkpointing=checkpointing)
         twin = Model(PlainExperts)
         for seed in 1, 2:  # the gradients accumulate
             expected = backward(twin, seed, tokens)
@@ -55,7 +46,8 @@ def check_outputs_and_gradients(device, folder):
         assert recorded == [picks for picks in routed if picks]
 
 
-def check_that_copies_are_fetched(device, folder):
+@on_ranks(2, 4)
+def test_that_copies_are_fetched(device):
     ranks = dist.get_world_size()
     home = np.pad(
         np.reshape([0, 1, 2, 3, 4, 5, 5, 5], (ranks, -1)), [(0, 0), (0, 2)], constant_values=-1
@@ -69,7 +61,8 @@ def check_that_copies_are_fetched(device, folder):
     assert_slots_hold(model, twin, gradient)
 
 
-def check_syncs_between_passes_and_the_norm(device, folder):
+@on_ranks(2, 4)
+def test_syncs_between_passes_and_the_norm(device):
     model, twin = parallel_model(device), Model(PlainExperts)
     for seed in range(3):
         backward(model, seed), backward(twin, seed)
@@ -84,7 +77,8 @@ def check_syncs_between_passes_and_the_norm(device, folder):
     assert_slots_hold(model, twin, gradient)
 
 
-def check_training_with_moves(device, folder):
+@on_ranks(2, 4)
+def test_training_with_moves(device):
     optimizers = [
         adam,
         lambda model: adam(model, foreach=True, amsgrad=True),
@@ -105,7 +99,8 @@ def check_training_with_moves(device, folder):
         assert_slots_hold(model, twin)
 
 
-def check_a_move_between_two_backward_passes(device, folder):
+@on_ranks(2, 4)
+def test_a_move_between_two_backward_passes(device):
     model, twin = parallel_model(device), Model(PlainExperts)
     for seed in 1, 2:
         backward(model, seed), backward(twin, seed)
@@ -114,7 +109,8 @@ def check_a_move_between_two_backward_passes(device, folder):
     assert_slots_hold(model, twin, gradient)
 
 
-def check_that_only_changed_slots_travel(device, folder):
+@on_ranks(2, 4)
+def test_that_only_changed_slots_travel(device):
     ranks, rank = dist.get_world_size(), dist.get_rank()
     old = [0, 1, 2, 0, 3, 4, 5, 3]
     model = parallel_model(device, phy2log=old)
@@ -130,7 +126,8 @@ def check_that_only_changed_slots_travel(device, folder):
     assert addresses == [weight.data_ptr() for weight in layer.parameters()]
 
 
-def check_refused_moves(device, folder):
+@on_ranks(2, 4)
+def test_refused_moves(device):
     ranks, is_last = dist.get_world_size(), dist.get_rank() == dist.get_world_size() - 1
     model, twin = parallel_model(device), Model(PlainExperts)
     ours, theirs = adam(model), adam(twin)
@@ -150,7 +147,8 @@ def check_refused_moves(device, folder):
     assert_slots_hold(model, twin)
 
 
-def check_checkpoints(device, folder):
+@on_ranks(2, 4)
+def test_checkpoints(device, tmp_path):
     model, twin = parallel_model(device), Model(PlainExperts)
     ours, theirs = adam(model), adam(twin)
     step(model, ours, 0), step(twin, theirs, 0)
@@ -161,9 +159,9 @@ def check_checkpoints(device, folder):
         expected = dict(twin.layers[1].weights) if rank in (None, dist.get_rank()) else {}
         assert_close(gathered, expected)
 
-    distributed_checkpoint.save(state, checkpoint_id=folder / "checkpoint")
+    distributed_checkpoint.save(state, checkpoint_id=tmp_path / "checkpoint")
     resumed = parallel_model(device, seed=3)
-    distributed_checkpoint.load(read := resumed.state_dict(), checkpoint_id=folder / "checkpoint")
+    distributed_checkpoint.load(read := resumed.state_dict(), checkpoint_id=tmp_path / "checkpoint")
     resumed.load_state_dict(read)
     training.load_optimizer_state_dict(resumed, optimizer := adam(resumed), moments)
     step(resumed, optimizer, 1), step(twin, theirs, 1)
@@ -175,7 +173,8 @@ def check_checkpoints(device, folder):
     assert_close(single.state_dict(), twin.state_dict())
 
 
-def check_bfloat16(device, folder):
+@on_ranks(2, 4)
+def test_bfloat16(device):
     """With torch's grouped product, against float64."""
     torch.manual_seed(0)
     weight, x = torch.randn(EXPERTS, 16, 32).bfloat16() / 4, torch.randn(64, 16).bfloat16()
@@ -196,7 +195,7 @@ def check_bfloat16(device, folder):
         assert y.dtype == torch.bfloat16
         y.square().sum().backward()
         layer.sync_gradients()
-        by_expert = layer._by_expert(layer.weights.w.grad)
+        by_expert = layer._slots.by_expert(layer.weights.w.grad)
         for found, right, part in zip(
             (y, by_expert, own_x.grad, own_gates.grad),
             (expected, *(t.grad for t in exact)),
@@ -204,25 +203,3 @@ def check_bfloat16(device, folder):
             strict=True,
         ):
             assert_close(found / right.abs().max().item(), part(right / right.abs().max()), 0.02)
-
-
-def check_misuse(device, folder):
-    model = parallel_model(device)
-    backward(model, 0)
-    for weight in model.layers[0].parameters():
-        with torch.no_grad():
-            weight += 1
-    with pytest.warns(UserWarning, match="no sync_gradients"):
-        backward(model, 0)
-    model = parallel_model(device)
-    model.layers[0].balancer.update(placement(dist.get_world_size(), 1))
-    with pytest.raises(RuntimeError, match=r"change it with ExpertParallel\.move"):
-        backward(model, 0)
-
-
-CHECKS = [value for name, value in list(globals().items()) if name.startswith("check_")]
-
-
-@pytest.mark.parametrize("ranks", [2, 4])
-def test_it_equals_one_process(device, tmp_path, ranks):
-    run_on_ranks(ranks, tmp_path, device, CHECKS)

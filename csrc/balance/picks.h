@@ -1,0 +1,45 @@
+// Checks of `topk_ids` and `num_valid`, for every op that takes them.
+#pragma once
+
+#include <algorithm>
+#include <optional>
+
+#include "common/tensors.h"
+#include "lplb/balance/inputs.h"
+
+namespace lplb::balance {
+
+inline void check_integers(const Checks& checks, Argument argument) {
+  checks.dtype(argument, {ScalarType::Int, ScalarType::Long});
+}
+
+inline Integers integers(const Tensor& contiguous) {
+  return {contiguous.const_data_ptr(), contiguous.scalar_type() == ScalarType::Long};
+}
+
+// Keeps a contiguous copy of strided ids alive.
+struct CheckedPicks {
+  CheckedPicks(const Checks& checks, const Tensor& topk_ids, const std::optional<Tensor>& num_valid,
+               std::optional<int64_t> max_valid) {
+    check_integers(checks, {"topk_ids", topk_ids});
+    const int64_t rows = topk_ids.dim() ? topk_ids.size(0) : 1;
+    if (max_valid.value_or(0) < 0)
+      checks.fail("num_valid is ", *max_valid, ", but needs to be at least 0");
+    if (num_valid) {
+      checks.same_device({"num_valid", *num_valid}, {"topk_ids", topk_ids});
+      check_integers(checks, {"num_valid", *num_valid});
+      if (num_valid->numel() != 1)
+        checks.fail("num_valid has shape ", describe(num_valid->sizes()),
+                    ", but needs one element");
+    }
+    ids = packed(topk_ids);
+    picks = {integers(*ids), rows, rows ? topk_ids.numel() / rows : 0,
+             std::min(max_valid.value_or(rows), rows),
+             num_valid ? integers(*num_valid) : Integers{}};
+  }
+
+  std::optional<Tensor> ids;
+  Picks picks;
+};
+
+}  // namespace lplb::balance

@@ -1,0 +1,47 @@
+// The CPU paths of the layer's ops.
+#pragma once
+
+#include <torch/csrc/stable/ops.h>
+
+#include <numeric>
+#include <vector>
+
+#include "lplb/parallel/launch.h"
+
+namespace lplb::parallel {
+
+inline void run_on_cpu(const LayoutArguments& arguments) {
+  const int64_t valid = arguments.picks.valid_size();
+  const auto slot_of = [&](int64_t pick) -> int {
+    const int64_t id = pick < valid ? arguments.picks.ids[pick] : -1;
+    return balance::is_routed(id, arguments.slots) ? id : -1;
+  };
+  std::vector<int32_t> counts(arguments.slots), next_row(arguments.slots);
+  for (int64_t pick = 0; pick < valid; ++pick)
+    if (const int slot = slot_of(pick); slot >= 0) ++counts[slot];
+  std::exclusive_scan(counts.begin(), counts.end(), next_row.begin(), 0);
+  std::inclusive_scan(counts.begin(), counts.end(), arguments.ends);
+  for (int64_t pick = 0; pick < arguments.picks.size(); ++pick) {
+    const int slot = slot_of(pick);
+    arguments.rows[pick] = slot >= 0 ? next_row[slot]++ : kNoRow;
+  }
+}
+
+template <class Step>
+void run_step_on_cpu(const Step& step) {
+  constexpr int64_t kLeastColumnsPerThread = 4096;
+  const int64_t grain = ceil_div(kLeastColumnsPerThread, max(step.columns, 1));
+  torch::stable::parallel_for(0, step.items(), grain, [&](int64_t begin, int64_t end) {
+    for (int64_t item = begin; item < end; ++item) {
+      if constexpr (Summing<Step>) {
+        Wide<typename Step::Element> sum = 0;
+        for (int column = 0; column < step.columns; ++column) sum += step(item, column);
+        step.finish(item, sum);
+      } else {
+        for (int column = 0; column < step.columns; ++column) step(item, column);
+      }
+    }
+  });
+}
+
+}  // namespace lplb::parallel

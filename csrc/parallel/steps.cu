@@ -1,0 +1,22 @@
+#include "lplb/parallel/row_kernel.cuh"
+
+namespace lplb::parallel {
+
+// Each step in whole vectors, and in single elements for rows that are not aligned.
+#define LPLB_STEP(Step, T)                                                                  \
+  template cudaError_t launch_step(const Step<T, 1>&, const Device&, cudaStream_t);         \
+  template cudaError_t launch_step(const Step<T, kVectorBytes / sizeof(T)>&, const Device&, \
+                                   cudaStream_t);
+#define LPLB_REAL_STEP(Step) \
+  LPLB_STEP(Step, __half)    \
+  LPLB_STEP(Step, __nv_bfloat16) LPLB_STEP(Step, float) LPLB_STEP(Step, double)
+
+LPLB_STEP(Scatter, uint8_t)
+LPLB_STEP(Scatter, uint16_t)
+LPLB_STEP(Scatter, uint32_t)
+LPLB_REAL_STEP(Combine)
+LPLB_REAL_STEP(CombineBackward)
+LPLB_REAL_STEP(Activate)
+LPLB_REAL_STEP(ActivateBackward)
+
+}  // namespace lplb::parallel

@@ -1,0 +1,111 @@
+// Layout: a slot for each pick in, a row for each pick out, so that the rows are grouped by slot.
+//
+// This is the ranking step of a counting sort, and it moves no data. A pick's row is the number of
+// picks of lower slots, plus the number of earlier picks of its own slot. Each block numbers one
+// stretch of the picks. It counts all of them by itself, so that no block waits for another.
+// Invariant: next_row[slot] is the row of the first pick of that slot which the block has not yet
+// numbered. Warps take turns to advance it, so the rows are the same on every run.
+#pragma once
+
+#include <cub/block/block_scan.cuh>
+
+#include "lplb/balance/for_each_id.cuh"
+#include "lplb/common/launch.cuh"
+#include "lplb/common/reduce.cuh"
+#include "lplb/parallel/layout.h"
+
+namespace lplb::parallel {
+
+constexpr int kLayoutThreads = 1024;
+
+struct LayoutParams : LayoutArguments {
+  int64_t stretch;  // the picks of one block
+};
+
+class BlockLayout {
+  using Scan = cub::BlockScan<int32_t, kLayoutThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+
+ public:
+  struct Memory {
+    int32_t next_row[balance::kMaxSlots];  // at first, the picks before this block's stretch
+    int32_t later[balance::kMaxSlots];     // the picks from the start of that stretch on
+    Scan::TempStorage scan;
+  };
+
+  __device__ __forceinline__ explicit BlockLayout(const LayoutParams& params)
+      : params_(params), memory_(shared_memory<Memory>()) {}
+
+  __device__ __forceinline__ void run() const {
+    for (int slot = threadIdx.x; slot < params_.slots; slot += kLayoutThreads)
+      memory_.next_row[slot] = memory_.later[slot] = 0;
+    __syncthreads();
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    const int64_t valid = params_.picks.valid_size(), begin = blockIdx.x * params_.stretch;
+    const int64_t end = min(begin + params_.stretch, params_.picks.size());
+    count(0, min(begin, valid), memory_.next_row);
+    count(begin, valid, memory_.later);
+    __syncthreads();
+    add_lower_slots();
+    for (int64_t first = begin; first < end; first += kLayoutThreads) number(first, end, valid);
+  }
+
+ private:
+  static constexpr int kSlotsPerThread = balance::kMaxSlots / kLayoutThreads;
+  static constexpr int kLoadsInFlight = 8;
+  static_assert(kSlotsPerThread * kLayoutThreads == balance::kMaxSlots);
+
+  __device__ __forceinline__ void count(int64_t begin, int64_t end, int32_t* counts) const {
+    balance::for_each_id<kLoadsInFlight>(params_.picks.ids, begin + threadIdx.x, end,
+                                         kLayoutThreads, [&](auto slot) {
+                                           if (balance::is_routed(slot, params_.slots))
+                                             atomicAdd(&counts[slot], 1);
+                                         });
+  }
+
+  __device__ __forceinline__ void add_lower_slots() const {
+    const int first_slot = threadIdx.x * kSlotsPerThread;
+    int32_t totals[kSlotsPerThread], starts[kSlotsPerThread];
+#pragma unroll
+    for (int k = 0, slot = first_slot; k < kSlotsPerThread; ++k, ++slot)
+      totals[k] = slot < params_.slots ? memory_.next_row[slot] + memory_.later[slot] : 0;
+    Scan(memory_.scan).ExclusiveSum(totals, starts);
+#pragma unroll
+    for (int k = 0, slot = first_slot; k < kSlotsPerThread; ++k, ++slot) {
+      if (slot >= params_.slots) break;
+      memory_.next_row[slot] += starts[k];
+      if (blockIdx.x == 0) params_.ends[slot] = starts[k] + totals[k];
+    }
+  }
+
+  // One pick for each thread, from `first` on. Each turn begins with a barrier.
+  __device__ __forceinline__ void number(int64_t first, int64_t end, int64_t valid) const {
+    const int64_t pick = first + threadIdx.x;
+    const int64_t id = pick < min(end, valid) ? params_.picks.ids[pick] : -1;
+    const int slot = balance::is_routed(id, params_.slots) ? id : -1;
+    const uint32_t same_slot = __match_any_sync(kFullWarp, slot);
+    const int leader = __ffs(same_slot) - 1;
+    const int turns = ceil_div(min<int64_t>(end - first, kLayoutThreads), 32);
+    const int own_turn = slot >= 0 && lane_id() == leader ? int(threadIdx.x / 32) : -1;
+    int32_t row = 0;
+    for (int turn = 0; turn < turns; ++turn) {
+      __syncthreads();
+      if (turn == own_turn) {
+        row = memory_.next_row[slot];
+        memory_.next_row[slot] = row + __popc(same_slot);
+      }
+    }
+    row = __shfl_sync(kFullWarp, row, leader) + __popc(same_slot & ((1u << lane_id()) - 1));
+    if (pick < end) params_.rows[pick] = slot >= 0 ? row : kNoRow;
+  }
+
+  const LayoutParams& params_;
+  Memory& memory_;
+};
+
+__global__ __launch_bounds__(kLayoutThreads) void layout_kernel(
+    const __grid_constant__ LayoutParams params) {
+  BlockLayout(params).run();
+}
+
+}  // namespace lplb::parallel

@@ -1,0 +1,146 @@
+// Scatter, combine, and combine's gradient: between a row for each token and a row for each pick.
+//
+// Each is a "step": a struct with a function of (item, column), where a column is one vector wide.
+// row_kernel.cuh runs a step on a GPU, and csrc/parallel/cpu.h on a CPU.
+// Invariant: no two picks have the same row. So every element has one writer, and a token's sum is
+// taken by one thread in the order of its picks. Picks with no row read nothing, so that NaN in
+// padding spreads nowhere.
+#pragma once
+
+#include "lplb/parallel/layout.h"
+#include "lplb/parallel/vectors.h"
+
+namespace lplb::parallel {
+
+// A thread asks for the rows of this many picks before it uses the first.
+constexpr int kPicksInFlight = 8;
+
+// What the layout gave, for a buffer of `num_rows` rows.
+struct PickRows {
+  LPLB_HOST_DEVICE int32_t of_pick(int64_t pick) const {
+    const int32_t row = rows[pick];
+    return 0 <= row && row < num_rows ? row : kNoRow;
+  }
+  LPLB_HOST_DEVICE int32_t of_token(int64_t token, int k) const {
+    return k < top_k ? of_pick(token * top_k + k) : kNoRow;
+  }
+  // The rows from here on belong to no pick.
+  LPLB_HOST_DEVICE int64_t used_rows() const { return max(*last_end, 0); }
+
+  const int32_t *rows, *last_end;
+  int64_t tokens, num_rows;
+  int top_k;
+};
+
+// An item is a token. It also clears its share of the rows that no pick has.
+template <class T, int kSize>
+struct Scatter {
+  using Element = T;
+  using V = Vector<T, kSize>;
+
+  LPLB_HOST_DEVICE int share() const { return max(picks.top_k, 1); }
+  int64_t items() const { return max(picks.tokens, ceil_div(picks.num_rows, int64_t(share()))); }
+
+  LPLB_HOST_DEVICE void operator()(int64_t token, int column) const {
+    const int64_t first_unused = max(token * share(), picks.used_rows());
+    if (token < picks.tokens) copy(token, column);
+    LPLB_ROLLED
+    for (int64_t row = first_unused; row < min((token + 1) * share(), picks.num_rows); ++row)
+      scattered[row][column] = V{};
+  }
+
+  LPLB_HOST_DEVICE void copy(int64_t token, int column) const {
+    const V value = x[token][column];
+    LPLB_ROLLED
+    for (int first = 0; first < picks.top_k; first += kPicksInFlight) {
+      int32_t rows[kPicksInFlight];
+      for (int k = 0; k < kPicksInFlight; ++k) rows[k] = picks.of_token(token, first + k);
+      for (int k = 0; k < kPicksInFlight; ++k)
+        if (rows[k] != kNoRow) scattered[rows[k]][column] = value;
+    }
+  }
+
+  int columns;
+  PickRows picks;
+  Rows<const V> x;
+  Rows<V> scattered;
+};
+
+// An item is a token. Without gates, every weight is 1.
+template <class T, int kSize>
+struct Combine {
+  using Element = T;
+  using V = Vector<T, kSize>;
+
+  int64_t items() const { return picks.tokens; }
+
+  LPLB_HOST_DEVICE void operator()(int64_t token, int column) const {
+    Wide<T> sums[kSize] = {};
+    LPLB_ROLLED
+    for (int first = 0; first < picks.top_k; first += kPicksInFlight) {
+      int32_t rows[kPicksInFlight];
+      V parts[kPicksInFlight];
+      Wide<T> weights[kPicksInFlight];
+      LPLB_UNROLLED
+      for (int k = 0; k < kPicksInFlight; ++k) rows[k] = picks.of_token(token, first + k);
+      LPLB_UNROLLED
+      for (int k = 0; k < kPicksInFlight; ++k) {
+        const bool has_row = rows[k] != kNoRow;
+        parts[k] = has_row ? outputs[rows[k]][column] : V{};
+        weights[k] = has_row && gates.data ? gates[token * picks.top_k + first + k] : 1;
+      }
+      LPLB_UNROLLED
+      for (int k = 0; k < kPicksInFlight; ++k)
+        for (int i = 0; i < kSize; ++i) sums[i] += weights[k] * parts[k][i];
+    }
+    V result;
+    for (int i = 0; i < kSize; ++i) result.set(i, sums[i]);
+    y[token][column] = result;
+  }
+
+  int columns;
+  PickRows picks;
+  Rows<const V> outputs;
+  Gates<T> gates;
+  Rows<V> y;
+};
+
+// An item is a pick. It also clears the row of its own number, if no pick has that. finish() gets
+// the sum of what the item's columns return.
+template <class T, int kSize>
+struct CombineBackward {
+  using Element = T;
+  using V = Vector<T, kSize>;
+
+  LPLB_HOST_DEVICE int64_t num_picks() const { return picks.tokens * picks.top_k; }
+  int64_t items() const { return max(num_picks(), picks.num_rows); }
+
+  LPLB_HOST_DEVICE Wide<T> operator()(int64_t pick, int column) const {
+    const int32_t row = pick < num_picks() ? picks.of_pick(pick) : kNoRow;
+    if (picks.used_rows() <= pick && pick < picks.num_rows) d_outputs[pick][column] = V{};
+    if (row == kNoRow) return 0;
+    const V gradient = d_y[int32_t(pick) / picks.top_k][column], output = outputs[row][column];
+    const Wide<T> gate = gates[pick];
+    Wide<T> product = 0;
+    V weighted;
+    for (int i = 0; i < kSize; ++i) {
+      product += gradient[i] * output[i];
+      weighted.set(i, gate * gradient[i]);
+    }
+    d_outputs[row][column] = weighted;
+    return product;
+  }
+
+  LPLB_HOST_DEVICE void finish(int64_t pick, Wide<T> sum) const {
+    if (pick < num_picks()) d_gates.set(pick, sum);
+  }
+
+  int columns;
+  PickRows picks;
+  Rows<const V> d_y, outputs;
+  Gates<T> gates;
+  Rows<V> d_outputs;
+  Gates<T> d_gates;
+};
+
+}  // namespace lplb::parallel

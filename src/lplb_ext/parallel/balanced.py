@@ -1,0 +1,176 @@
+"""The layer that owns no weights."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._compile import _disable_dynamo  # the public one imports dynamo at once
+from torch.utils._python_dispatch import _disable_current_modes
+
+from lplb_ext._checks import check_int
+from lplb_ext._collectives import Group
+from lplb_ext.balance.balancer import Balancer, NumValid
+from lplb_ext.balance.checks import EMPTY_SLOT, MAX_COUNT, MAX_EXPERTS, MAX_SLOTS
+from lplb_ext.parallel.agreement import next_layer_number
+from lplb_ext.parallel.core import Batch, Layer
+from lplb_ext.parallel.layout import Layout
+from lplb_ext.parallel.transfers import Placement
+
+
+class BalancedExperts(Layer):
+    """An expert-parallel MoE layer that balances each batch by copying busy experts to idle ranks.
+
+    Rank r holds the r-th run of experts, and passes their weights in each call. The copies last for
+    that batch, and backward adds their gradients to those of the weights. So the module has no
+    state, and optimizers, checkpoints and FSDP see ordinary sharded experts.
+
+    All ranks must make their layers in the same order, and make each call together.
+
+    Args:
+        num_experts: Over all ranks.
+        compute: `compute(x, ends, **weights)` gives a row for each row of `x`. Those are grouped by
+            expert, and `ends` is where each expert's rows end, as int32. It is called once more
+            for this rank's copies, with their weights alone. `lplb_ext.swiglu` is one.
+        group: The ranks that share the experts. Without it there is one.
+        spare: The most copies that a rank takes; by default as many as it has experts.
+        target_imbalance: No copy is made to get the busiest rank below this times the mean.
+        min_tokens: A batch with fewer tokens a rank, on average, makes no copy.
+        tile: See `Balancer`.
+        ranks_per_node: A copy stays within a run of this many ranks.
+        max_tokens: The most tokens that a rank will bring. With it, rows of zeros may follow the
+            last end in `compute`'s x, and one rank never waits for the host.
+        transport: "collective" is torch.distributed's all-to-all.
+    """
+
+    def __init__(
+        self,
+        num_experts: int,
+        compute: Callable[..., Tensor],
+        group: Group = None,
+        *,
+        spare: int | None = None,
+        target_imbalance: float = 1.05,
+        min_tokens: int = 256,
+        tile: int = 1,
+        ranks_per_node: int | None = None,
+        max_tokens: int | None = None,
+        transport: str = "collective",
+    ) -> None:
+        super().__init__(compute, max_tokens, transport)
+        ranks = 1 if group is None else dist.get_world_size(group)
+        if ranks < 1:
+            raise ValueError("group does not hold this process, but needs to")
+        check_int("num_experts", num_experts, 1, MAX_EXPERTS)
+        if num_experts % ranks:
+            raise ValueError(
+                f"num_experts is {num_experts}, but needs to divide among {ranks} ranks"
+            )
+        self.num_experts, self._own_experts = int(num_experts), int(num_experts) // ranks
+        spare = self._own_experts if spare is None else spare
+        check_int("spare", spare, 0, MAX_SLOTS // ranks - self._own_experts)
+        check_int("min_tokens", min_tokens, 0, MAX_COUNT)
+        self.spare, self.min_tokens = int(spare) if ranks > 1 else 0, int(min_tokens)
+
+        with torch.device("cpu"):  # also for a model that is made on the meta device
+            home = torch.arange(num_experts).view(ranks, -1)
+            phy2log = torch.nn.functional.pad(home, (0, self.spare), value=EMPTY_SLOT).flatten()
+            balancer = Balancer(
+                phy2log,
+                ranks,
+                exchange_group=group if ranks > 1 else None,
+                tile=tile,
+                fill_empty=self.spare > 0,
+                target_imbalance=target_imbalance,
+                ranks_per_node=ranks_per_node,
+                shared_experts=False,
+            )
+        # It is no child module, so that no loader or wrapper can touch its placement.
+        vars(self)["balancer"] = balancer
+        self._phy2log: list[int] = phy2log.tolist()
+        self._number = next_layer_number(balancer.exchange_group)
+
+    def forward(
+        self,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        weights: Mapping[str, Tensor],
+        num_valid: NumValid = None,
+    ) -> Tensor:
+        """(tokens, hidden), (tokens, k) and (tokens, k) to (tokens, the width of `compute`).
+
+        `weights` maps names to this rank's (experts / ranks, ...) tensors, or to DTensors that are
+        sharded that way. Rows past `num_valid`, and ids that name no expert, add nothing.
+        """
+        if self._uses_balancer() and self.balancer.phy2log.device != x.device:
+            self._move_balancer(x.device)
+        return self._run(Batch(x, topk_ids, topk_weights, weights, num_valid))
+
+    def extra_repr(self) -> str:
+        return (
+            f"num_experts={self.num_experts}, ranks={self.balancer.num_ranks}, spare={self.spare}"
+        )
+
+    def _home(self) -> Placement:
+        return self._phy2log
+
+    def _uses_balancer(self) -> bool:
+        return self.balancer.num_ranks > 1 or self.balancer.recording is not None
+
+    @_disable_dynamo
+    def _move_balancer(self, device: torch.device) -> None:
+        # Selective checkpointing must not see these ops, since its second pass will lack them.
+        with _disable_current_modes(), torch.inference_mode(False):
+            self.balancer.to(device)
+
+    def _layout_on_one_rank(self, batch: Batch) -> Layout:
+        if self._uses_balancer():
+            return super()._layout_on_one_rank(batch)
+        return Layout.of(batch.topk_ids, self.num_experts, batch.num_valid)
+
+    def _prepared(self, batch: Batch) -> Batch:
+        if not batch.weights:
+            raise ValueError("weights is empty, but needs a tensor of (experts / ranks, ...)")
+        if self.spare:
+            picks = self.min_tokens * self.balancer.num_ranks * batch.topk_ids.shape[1]
+            self.balancer.min_picks = min(picks, MAX_COUNT)
+        weights = {name: self._own_part(name, weight) for name, weight in batch.weights.items()}
+        return Batch(batch.x, batch.topk_ids, batch.gates, weights, batch.num_valid)
+
+    def _own_part(self, name: str, weight: Tensor) -> Tensor:
+        if not isinstance(weight, Tensor):
+            raise TypeError(
+                f"weights[{name!r}] is a {type(weight).__name__}, but needs to be a tensor"
+            )
+        if hasattr(weight, "to_local"):
+            weight = _local_shard(name, weight, self.balancer.exchange_group)
+        if weight.dim() == 0 or weight.shape[0] != self._own_experts:
+            raise ValueError(
+                f"weights[{name!r}] has shape {tuple(weight.shape)}, but needs "
+                f"({self._own_experts}, ...): this rank's experts"
+            )
+        return weight
+
+
+def _local_shard(name: str, weight: Any, group: Group) -> Tensor:  # noqa: ANN401
+    """Of a DTensor. Each replica computes the gradient of its own batches, so those are summed."""
+    from torch.distributed.tensor import Partial  # it takes a while to import
+
+    mesh, gradient_placements = weight.device_mesh, list(weight.placements)
+    for dim, placement in enumerate(weight.placements):
+        if mesh.size(dim) == 1:
+            continue
+        if placement.is_replicate():
+            gradient_placements[dim] = Partial()
+            continue
+        ranks = dist.get_process_group_ranks(mesh.get_group(dim))
+        if not placement.is_shard(0) or not group or ranks != dist.get_process_group_ranks(group):
+            raise ValueError(
+                f"weights[{name!r}] is placed as {placement!r} over ranks {ranks}, but may be "
+                "sharded only by expert, and only over the layer's group. With FSDP, call the layer "
+                "inside the forward of the module that has the weights"
+            )
+    local: Tensor = weight.to_local(grad_placements=gradient_placements)
+    return local

@@ -1,0 +1,166 @@
+"""One batch's way through a layer, which `BalancedExperts` and `ExpertParallel` share.
+
+route → layout → scatter → experts → combine
+slots   each pick's row   rows by slot   y
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo  # the public one imports dynamo at once
+
+from lplb_ext._checks import check_int
+from lplb_ext.balance.balancer import Balancer, NumValid
+from lplb_ext.balance.checks import MAX_COUNT
+from lplb_ext.parallel import agreement
+from lplb_ext.parallel.layout import Layout
+from lplb_ext.parallel.swiglu import RenamedSwiGLU, checked_operands, is_swiglu, run_fused
+from lplb_ext.parallel.transfers import Placement, Ranks
+from lplb_ext.parallel.transport.base import Transport, Weights
+from lplb_ext.parallel.transport.collective import CollectiveTransport, Sizes
+from lplb_ext.parallel.transport.local import LocalTransport
+
+
+class Batch(NamedTuple):
+    """The arguments of one call."""
+
+    x: Tensor
+    topk_ids: Tensor
+    gates: Tensor
+    weights: Weights
+    num_valid: NumValid
+
+
+class Layer(nn.Module, ABC):
+    """A subclass says where the weights come from, and where their experts are at home."""
+
+    balancer: Balancer
+
+    def __init__(self, compute: Callable[..., Tensor], max_tokens: int | None, transport: str):
+        super().__init__()
+        if not callable(compute):
+            raise TypeError(f"compute is a {type(compute).__name__}, but needs to be callable")
+        if max_tokens is not None:
+            check_int("max_tokens", max_tokens, 1, MAX_COUNT)
+        if transport != "collective":
+            raise ValueError(f'transport is {transport!r}, but needs to be "collective"')
+        self.compute, self.max_tokens, self.transport = compute, max_tokens, transport
+        self._number = 0  # among the layers of its group
+
+    @abstractmethod
+    def _home(self) -> Placement:
+        """The placement that the weights follow."""
+
+    @abstractmethod
+    def _prepared(self, batch: Batch) -> Batch:
+        """With this rank's weights as plain tensors. It raises what only this rank can know."""
+
+    def _layout_on_one_rank(self, batch: Batch) -> Layout:
+        slots = self.balancer(batch.topk_ids, batch.num_valid)
+        return Layout.of(slots, self.balancer.num_slots)
+
+    def _run(self, batch: Batch) -> Tensor:
+        if self.balancer.num_ranks > 1:
+            y: Tensor = self._run_across_ranks(batch)
+            return y
+        batch = self._checked(batch)
+        layout = self._layout_on_one_rank(batch)
+        if is_swiglu(self.compute) or self.max_tokens is not None:
+            return self._run_experts(LocalTransport(layout, layout.rows.numel()), batch)
+        y = self._run_on_exact_rows(layout, batch)
+        return y
+
+    @_disable_dynamo  # the host reads the number of rows
+    def _run_on_exact_rows(self, layout: Layout, batch: Batch) -> Tensor:
+        return self._run_experts(LocalTransport(layout, int(layout.ends[-1])), batch)
+
+    @_disable_dynamo  # the host reads the all-to-all's sizes
+    def _run_across_ranks(self, batch: Batch) -> Tensor:
+        balancer = self.balancer
+        try:
+            batch = self._checked(batch)
+            counts = balancer.count(batch.topk_ids, batch.num_valid)
+        except (ValueError, TypeError, RuntimeError) as error:
+            agreement.refuse(balancer, error)
+        call = self._describe(batch)
+        counts_by_rank, checksums = agreement.exchange_counts(balancer, counts, call)
+        route = balancer.route(batch.topk_ids, batch.num_valid, counts_by_rank=counts_by_rank)
+        sizes = Sizes.read(checksums, route)
+        agreement.check_calls(balancer, sizes.checksums, call)
+        ranks, own_slots = Ranks.of_balancer(balancer), len(next(iter(batch.weights.values())))
+        transport = CollectiveTransport(route, sizes, ranks, self._home(), own_slots)
+        return self._run_experts(transport, batch)
+
+    def _run_experts(self, transport: Transport, batch: Batch) -> Tensor:
+        if is_swiglu(self.compute):
+            return run_fused(transport, batch.x, batch.gates, batch.weights)
+        return transport.run(self._call_compute, batch.x, batch.gates, batch.weights)
+
+    def _call_compute(self, rows: Tensor, ends: Tensor, weights: Weights) -> Tensor:
+        is_idle = rows.shape[0] == 0
+        if is_idle:
+            # Many kernels cannot take no rows, and the other ranks need the output's width. A row
+            # whose result is dropped also gives every weight a gradient of zeros, as FSDP needs.
+            rows, ends = torch.cat([rows, rows.new_ones(1, rows.shape[1])]), torch.ones_like(ends)
+        outputs = self.compute(rows, ends, **weights)
+        if outputs.dim() != 2 or outputs.shape[0] != rows.shape[0]:
+            raise ValueError(
+                f"compute gave shape {tuple(outputs.shape)}, but needs ({len(rows)}, width)"
+            )
+        return outputs[:0] if is_idle else outputs
+
+    def _checked(self, batch: Batch) -> Batch:
+        x, topk_ids, gates, *_ = batch
+        if x.dim() != 2:
+            raise ValueError(f"x has shape {tuple(x.shape)}, but needs (tokens, hidden)")
+        tokens = x.shape[0]
+        if topk_ids.dim() != 2 or topk_ids.shape[0] != tokens:
+            raise ValueError(f"topk_ids has shape {tuple(topk_ids.shape)}, but needs ({tokens}, k)")
+        if gates.shape != topk_ids.shape:
+            raise ValueError(
+                f"topk_weights has shape {tuple(gates.shape)}, but needs that of topk_ids, "
+                f"{tuple(topk_ids.shape)}"
+            )
+        if self.max_tokens is not None and tokens > self.max_tokens:
+            raise ValueError(f"x has {tokens} tokens, but max_tokens is {self.max_tokens}")
+        batch = self._prepared(batch)
+        device, weights = x.device, batch.weights
+        for name, tensor in ("topk_ids", topk_ids), ("topk_weights", gates), *weights.items():
+            if tensor.device != device:
+                raise ValueError(
+                    f"{name} is on {tensor.device}, but needs to be on {device}, like x"
+                )
+        if isinstance(self.compute, RenamedSwiGLU):
+            weights = self.compute.renamed(weights)
+        if is_swiglu(self.compute):
+            x, weights = checked_operands(x, weights)
+        return Batch(x, topk_ids, gates, weights, batch.num_valid)
+
+    def _describe(self, batch: Batch) -> agreement.Call:
+        def needs_gradient(tensor: Tensor) -> bool:
+            return torch.is_grad_enabled() and tensor.requires_grad
+
+        balancer, weights = self.balancer, batch.weights
+        travelling = [batch.x, *weights.values()]
+        if is_swiglu(self.compute):
+            travelling.append(batch.gates)
+        options = "tile", "fill_empty", "target_imbalance", "ranks_per_node", "min_picks"
+        return {
+            # Ranks must make a group's layers in the same order, and call them in the same order.
+            "the layer that is called, by the order of making,": self._number,
+            "the placement's hash": hash(tuple(self._home())),
+            **{f"the balancer's {name}": getattr(balancer, name) for name in options},
+            "whether compute is swiglu": is_swiglu(self.compute),
+            "the width of x": batch.x.shape[1],
+            "the dtype of x": str(batch.x.dtype),
+            "the order of the weights": list(weights),
+            **{f"the shape of {name}": tuple(w.shape) for name, w in weights.items()},
+            **{f"the dtype of {name}": str(w.dtype) for name, w in weights.items()},
+            **{
+                f"whether {name} needs a gradient": needs_gradient(w) for name, w in weights.items()
+            },
+            "whether any input needs a gradient": any(map(needs_gradient, travelling)),
+        }

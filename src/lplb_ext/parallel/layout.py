@@ -1,0 +1,50 @@
+"""Where each pick's row is, as tensors on the device, and the moves between tokens and rows.
+
+slots = [[2, 0],     rows = [[2, 0],     row    0  1  2
+         [0, -1]]            [1, -1]]    token  0  1  0     ends = [2, 2, 3]
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import lplb_ext.parallel.ops  # noqa: F401 (it defines the ops)
+from lplb_ext.balance.balancer import NumValid, on_device_and_host
+
+_ops = torch.ops.lplb
+
+
+class Layout(NamedTuple):
+    """Rows are grouped by slot, and a slot's rows keep the order of their picks."""
+
+    rows: Tensor
+    """(tokens, k) int32: each pick's row, or -1 if it has no slot."""
+    ends: Tensor
+
+    @classmethod
+    def of(cls, slots: Tensor, num_slots: int, num_valid: NumValid = None) -> "Layout":
+        return cls(*_ops._lay_out_picks.default(slots, num_slots, *on_device_and_host(num_valid)))
+
+    def by_pick(self) -> "Layout":
+        """The same rows, with each pick as a token of its own."""
+        return Layout(self.rows.view(-1, 1), self.ends)
+
+    def scatter(self, x: Tensor, num_rows: int) -> Tensor:
+        """Copies each token to its picks' rows. Rows that no pick has are zeros."""
+        op = _ops._scatter_rows if torch.is_grad_enabled() else _ops._scatter_rows_no_grad
+        scattered: Tensor = op.default(x, self.rows, self.ends, num_rows)
+        return scattered
+
+    def combine(self, outputs: Tensor, gates: Tensor | None = None) -> Tensor:
+        """Each token's sum of its picks' rows, times their gates."""
+        op = _ops._combine_rows if torch.is_grad_enabled() else _ops._combine_rows_no_grad
+        if gates is not None and gates.dtype != outputs.dtype:
+            gates = widened(gates, outputs.dtype)
+        y: Tensor = op.default(outputs, self.rows, self.ends, gates)
+        return y
+
+
+def widened(gates: Tensor, dtype_of_rows: torch.dtype) -> Tensor:
+    """In the dtype in which the kernels compute. They take gates in that, or in the rows' own."""
+    return gates.double() if dtype_of_rows == torch.float64 else gates.float()

@@ -1,0 +1,155 @@
+"""The layer that owns its weights, in the slots of a balancer's placement."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lplb_ext._checks import check_int
+from lplb_ext.balance.balancer import Balancer, NumValid
+from lplb_ext.parallel.agreement import next_layer_number
+from lplb_ext.parallel.core import Batch, Layer
+from lplb_ext.parallel.owner import checkpoints, moves
+from lplb_ext.parallel.owner.averages import Lineage
+from lplb_ext.parallel.owner.gradients import Gradients
+from lplb_ext.parallel.owner.guards import Guard
+from lplb_ext.parallel.owner.weights import SlotWeights
+from lplb_ext.parallel.transfers import Placement
+from lplb_ext.parallel.transport.base import Transport
+
+_PLACEMENT = "balancer.phy2log"
+
+
+class ExpertParallel(Layer):
+    """Routes, sends each pick to its slot, runs the experts, and adds up their weighted outputs.
+
+    All ranks must make their layers in the same order. They make each call together, also those
+    with no tokens. So too `state_dict`, which holds the weights by expert and no placement.
+
+    Args:
+        weights: Tensors or arrays of (experts, ...), which may be memory-mapped. The rows for this
+            rank's slots become parameters of the same names in `self.weights`, on the balancer's
+            device.
+        compute: `compute(x, ends, **weights)` gives a row for each row of `x`. Those are grouped by
+            slot, and `ends` is where each slot's rows end, as int32. It is called once more for the
+            copies that `fill_empty` fetches, with their weights alone.
+        balancer: This layer's own, with an `exchange_group` unless there is one rank.
+        max_tokens: See `BalancedExperts`.
+        transport: The same.
+    """
+
+    def __init__(
+        self,
+        weights: Mapping[str, Tensor],
+        compute: Callable[..., Tensor],
+        balancer: Balancer,
+        *,
+        max_tokens: int | None = None,
+        transport: str = "collective",
+    ) -> None:
+        super().__init__(compute, max_tokens, transport)
+        if balancer.exchange_group is None and balancer.num_ranks > 1:
+            raise ValueError(
+                f"balancer has {balancer.num_ranks} ranks, so it needs an exchange_group"
+            )
+        if not weights:
+            raise ValueError("weights is empty, but needs a tensor of (experts, ...)")
+        self.balancer = balancer
+        self._slots = SlotWeights(weights, balancer)
+        self.weights = self._slots.parameters
+        self._gradients = Gradients(self._slots)
+        self._lineage = Lineage(self._slots)
+        self._guard = Guard(self, [self._gradients])
+        self._number = next_layer_number(self._slots.ranks.group)
+
+    def forward(
+        self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, num_valid: NumValid = None
+    ) -> Tensor:
+        """(tokens, hidden), (tokens, k) and (tokens, k) to (tokens, the width of `compute`).
+
+        Rows past `num_valid`, and ids that name no routed expert, add nothing.
+        """
+        return self._run(Batch(x, topk_ids, topk_weights, self._slots.named(), num_valid))
+
+    def sync_gradients(self) -> None:
+        """Gives each copy the sum of the gradients of its expert's copies, with the same bits.
+
+        Call it before the optimizer's step. More calls, also between backward passes, do no harm.
+        """
+        gradients = self._gradients
+        if not gradients.are_whole or len(gradients.present()) < len(self._slots.trained()):
+            gradients.sync()
+        gradients.awaits_sync = False
+
+    def gradient_norm(self) -> Tensor:
+        """The 2-norm over all ranks, in which each expert counts once. It syncs if need be."""
+        if not self._gradients.are_whole:
+            self._gradients.sync()
+        return self._gradients.norm()
+
+    def move(self, phy2log: Tensor | Sequence[int], optimizer: Optimizer | None = None) -> int:
+        """Takes a new placement, and returns the number of slots that changed, over all ranks.
+
+        Those get their weights and gradients in place. The state of `optimizer` moves with them,
+        and that of any other moves before its next step. If any rank refuses the placement, or
+        gives another one, all raise `ValueError` and nothing changes.
+        """
+        self._lineage.check()
+        changed = moves.move(self._gradients, phy2log, optimizer)
+        self._lineage.after_move()
+        return changed
+
+    def gather_weights(self, rank: int | None = None) -> dict[str, Tensor]:
+        """The weights as (experts, ...) on the CPU. With `rank`, the other ranks get nothing."""
+        if rank is not None:
+            check_int("rank", rank, 0, self.balancer.num_ranks - 1)
+        self._check_slots()
+        return checkpoints.gather_weights(self._slots, rank)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]  # noqa: ANN401
+        self._check_slots()
+        state: dict[str, Any] = super().state_dict(*args, **kwargs)
+        prefix = kwargs.get("prefix", "")
+        del state[prefix + _PLACEMENT]
+        for name, weight in checkpoints.state_of(self._slots).items():
+            state[f"{prefix}weights.{name}"] = weight
+        return state
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # noqa: ANN401
+        for name, weight in self._slots.named().items():
+            if (key := f"{prefix}weights.{name}") in state_dict:
+                state_dict[key] = self._slots.own_rows(key, state_dict[key]).to(weight.device)
+        state_dict[prefix + _PLACEMENT] = self.balancer.phy2log.new_tensor(self._slots.phy2log)
+        self._lineage.after_load()
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _home(self) -> Placement:
+        return self._slots.phy2log
+
+    def _check_slots(self) -> None:
+        self._slots.check_placement()
+        self._lineage.check()
+
+    def _prepared(self, batch: Batch) -> Batch:
+        if not torch.compiler.is_compiling():
+            self._check_slots()
+        return batch
+
+    def _run_experts(self, transport: Transport, batch: Batch) -> Tensor:
+        y = super()._run_experts(transport, batch)
+        if y.requires_grad and not torch.compiler.is_compiling():
+            y.register_hook(partial(self._before_backward, self._slots.phy2log))
+        return y
+
+    def _before_backward(self, placement_in_forward: Placement, d_y: Tensor) -> None:
+        if placement_in_forward is not self._slots.phy2log:
+            raise RuntimeError(
+                "the layer's experts have moved between this forward pass and its backward pass. "
+                "Move or rebalance after backward"
+            )
+        self._gradients.to_parts()
+        self._gradients.awaits_sync = True
+        self._lineage.after_backward()

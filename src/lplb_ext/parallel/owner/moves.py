@@ -1,0 +1,55 @@
+"""Moves a layer's experts to a new placement."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lplb_ext.parallel.agreement import check_alike
+from lplb_ext.parallel.owner import optimizer_state
+from lplb_ext.parallel.owner.gradients import Gradients
+
+
+@torch.no_grad()
+def move(gradients: Gradients, phy2log: Tensor | Sequence[int], optimizer: Optimizer | None) -> int:
+    """See `ExpertParallel.move`."""
+    slots = gradients.slots
+    new, has_parts = _agree(gradients, phy2log, optimizer)
+    if has_parts:  # the part of a copy that is dropped would be lost
+        awaits_sync = gradients.awaits_sync
+        gradients.sync()
+        gradients.awaits_sync = awaits_sync  # for the model's other gradients
+    if optimizer is not None:
+        optimizer_state.follow(slots, optimizer)
+    old = slots.phy2log
+    slots.ranks.rearrange(old, new, [*slots.named().values(), *gradients.present()])
+    torch.clear_autocast_cache()  # it would keep the old slots' weights
+    slots.balancer.update(new)
+    if new != old:
+        slots.phy2log = new
+    if optimizer is not None:
+        optimizer_state.follow(slots, optimizer)
+    return sum(before != after for before, after in zip(old, new, strict=True))
+
+
+def _agree(
+    gradients: Gradients, phy2log: Tensor | Sequence[int], optimizer: Optimizer | None
+) -> tuple[list[int], bool]:
+    """The placement, and whether the gradients must be synced. It raises on all ranks or none."""
+    slots = gradients.slots
+    call: dict[str, object] | str
+    try:
+        placement = slots.balancer.checked(phy2log).tolist()
+        states = [] if optimizer is None else optimizer_state.tensors_by_slot(slots, optimizer)
+        call = {"phy2log": placement, "the optimizer's state": [(t.shape, t.dtype) for t in states]}
+    except (ValueError, TypeError, RuntimeError) as error:
+        call = str(error)
+    present = len(gradients.present())
+    is_whole = gradients.are_whole and present == len(slots.trained())
+    calls, kinds = zip(
+        *slots.from_all_ranks((call, "none" if not present else "whole" if is_whole else "parts")),
+        strict=True,
+    )
+    check_alike(list(calls))
+    return placement, set(kinds) not in ({"none"}, {"whole"})

@@ -1,0 +1,1 @@
+"""How a batch's rows reach their experts and come back. `base.py` has the interface."""

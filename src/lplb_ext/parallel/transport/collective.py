@@ -1,0 +1,166 @@
+"""Several ranks: the rows travel through torch.distributed's all-to-all.
+
+Scatter groups a rank's rows by slot, and so by the rank that they go to. They arrive grouped by
+sender, and a second scatter groups them by slot again.
+
+Every rank must run the same collectives in the same order, whatever its share of the batch. So
+each direction is one node of autograd's graph, and the way back depends on the way there even
+where the experts ignore their input.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from lplb_ext._library import Context
+from lplb_ext.balance.balancer import Route
+from lplb_ext.parallel.copies import Copies
+from lplb_ext.parallel.layout import Layout, widened
+from lplb_ext.parallel.transfers import Placement, Ranks
+from lplb_ext.parallel.transport.base import Experts, Transport, Weights
+
+
+class Sizes(NamedTuple):
+    """What the host must know of a batch. The lists are those of `Route`, flattened."""
+
+    checksums: list[int]  # of each rank's call
+    sent: list[int]
+    received: list[int]
+    phy2log: list[int]
+
+    @classmethod
+    def read(cls, checksums: Tensor, route: Route) -> "Sizes":
+        """The one time in a batch that the host waits for the device."""
+        parts = checksums, route.sent, route.received.flatten(), route.phy2log
+        on_host = torch.cat(parts).cpu().split([len(part) for part in parts])
+        return cls(*(part.tolist() for part in on_host))
+
+
+class CollectiveTransport(Transport):
+    """`home` is the placement of the weights, which have a row for the first `own_slots` slots."""
+
+    copies: Copies
+
+    def __init__(
+        self, route: Route, sizes: Sizes, ranks: Ranks, home: Placement, own_slots: int
+    ) -> None:
+        self._group, per_rank = ranks.group, ranks.per_rank
+        self._layout = Layout.of(route.slots, len(home))
+        self._sent, self._received = (
+            [sum(by_slot[first : first + per_rank]) for first in range(0, len(home), per_rank)]
+            for by_slot in (sizes.sent, sizes.received)
+        )
+        self.copies = Copies(ranks, home, sizes.phy2log)
+        copied = self.copies.slots
+        picks = [sum(sizes.received[slot::per_rank]) for slot in range(per_rank)]
+        picks_by_part = [[0 if slot in copied else picks[slot] for slot in range(own_slots)]]
+        if copied:
+            picks_by_part.append([picks[slot] for slot in copied])
+        self._part_rows = [sum(part) for part in picks_by_part]
+
+        # The copies' rows go behind all others.
+        sort_keys = [slot + per_rank * (slot in copied) for slot in range(per_rank)]
+        ends = [list(accumulate(part)) for part in picks_by_part]
+        keys, *self.ends = _to_device([sort_keys * ranks.size, *ends], route.sent.device)
+        keys = keys.repeat_interleave(route.received.flatten(), output_size=sum(picks))
+        self._arrivals = Layout.of(keys, max(sort_keys) + 1).by_pick()
+
+    def run(self, experts: Experts, x: Tensor, gates: Tensor, weights: Weights) -> Tensor:
+        outgoing = self._layout.scatter(x, sum(self._sent))
+        rows, *fetched = _Send.apply(self, outgoing, *weights.values())  # type: ignore[no-untyped-call]
+        weights_by_part = weights, dict(zip(weights, fetched, strict=True))
+        parts = zip(rows.split(self._part_rows), self.ends, weights_by_part, strict=False)
+        outputs = _joined([experts(*part) for part in parts])
+        returned = _BringBack.apply(self, outputs, rows, *fetched)  # type: ignore[no-untyped-call]
+        return self._layout.combine(returned, gates)
+
+    def scatter(self, x: Tensor) -> Sequence[Tensor]:
+        return self.send(self._layout.scatter(x, sum(self._sent))).split(self._part_rows)
+
+    def combine(self, parts: Sequence[Tensor]) -> Tensor:
+        return self._layout.combine(self.bring_back(_joined(parts)))
+
+    def scatter_gates(self, gates: Tensor, dtype_of_rows: torch.dtype) -> Sequence[Tensor]:
+        by_pick = widened(gates, dtype_of_rows).reshape(-1, 1)  # the same dtype on all ranks
+        outgoing = self._layout.by_pick().scatter(by_pick, sum(self._sent))
+        return self.send(outgoing).split(self._part_rows)
+
+    def gather_gates(self, parts: Sequence[Tensor]) -> Tensor:
+        by_pick = self._layout.by_pick().combine(self.bring_back(_joined(parts)))
+        return by_pick.view(self._layout.rows.shape)
+
+    def send(self, outgoing: Tensor) -> Tensor:
+        """From the rows of this rank's picks to the rows that it computes."""
+        arrived = self._all_to_all(outgoing, self._sent, self._received)
+        return self._arrivals.scatter(arrived, len(arrived))
+
+    def bring_back(self, rows: Tensor) -> Tensor:
+        by_sender = rows.index_select(0, self._arrivals.rows.flatten())
+        return self._all_to_all(by_sender, self._received, self._sent)
+
+    def _all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        arrived = rows.new_empty(sum(received), rows.shape[1])
+        # As bytes, since backends lack some dtypes, such as float8.
+        buffers = arrived.view(torch.uint8), rows.contiguous().view(torch.uint8)
+        dist.all_to_all_single(*buffers, received, sent, self._group)
+        return arrived
+
+
+def _to_device(lists: Sequence[list[int]], device: torch.device) -> Sequence[Tensor]:
+    """In one copy, for which the host does not wait."""
+    flat = torch.tensor([n for part in lists for n in part], dtype=torch.int32, device="cpu")
+    return flat.to(device, non_blocking=True).split([len(part) for part in lists])
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+
+
+class _Send(torch.autograd.Function):
+    """The rows that this rank computes, and its copies of each weight."""
+
+    @staticmethod
+    def forward(
+        ctx: Context, transport: CollectiveTransport, outgoing: Tensor, *weights: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.transport, ctx.shapes = transport, [weight.shape for weight in weights]
+        ctx.has_real_rows = outgoing.is_floating_point()
+        fetched = [transport.copies.fetch(weight) for weight in weights]
+        pairs = zip(fetched, ctx.needs_input_grad[2:], strict=True)
+        ctx.mark_non_differentiable(*(copies for copies, is_trained in pairs if not is_trained))
+        return transport.send(outgoing), *fetched
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Context, d_rows: Tensor, *d_fetched: Tensor) -> tuple[Tensor | None, ...]:
+        # Also where this rank's x needs no gradient, since another rank's may.
+        d_outgoing = ctx.transport.bring_back(d_rows) if ctx.has_real_rows else None
+        copies, d_weights = ctx.transport.copies, []
+        for d_copies, shape, is_trained in zip(
+            d_fetched, ctx.shapes, ctx.needs_input_grad[2:], strict=True
+        ):
+            d_weights.append(d_copies.new_zeros(shape) if is_trained and copies.lends else None)
+            if is_trained:
+                copies.return_gradients(d_copies, d_weights[-1])
+        return None, d_outgoing, *d_weights
+
+
+class _BringBack(torch.autograd.Function):
+    """The outputs for this rank's picks. `sent` are the results of `_Send`, which it only follows."""
+
+    @staticmethod
+    def forward(
+        ctx: Context, transport: CollectiveTransport, outputs: Tensor, *sent: Tensor
+    ) -> Tensor:
+        ctx.transport = transport
+        return transport.bring_back(outputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Context, d_returned: Tensor) -> tuple[Tensor | None, ...]:
+        return None, ctx.transport.send(d_returned), *(None for _ in ctx.needs_input_grad[2:])

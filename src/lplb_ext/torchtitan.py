@@ -1,0 +1,9 @@
+"""Balances torchtitan's models. Importing this needs torchtitan."""
+
+from lplb_ext.integrations.hooks import require
+
+require("torchtitan", "torchtitan")
+
+from lplb_ext.integrations.torchtitan import BalanceTransform  # noqa: E402
+
+__all__ = ["BalanceTransform"]
