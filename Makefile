@@ -7,6 +7,7 @@ MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 
 BIN := $(VENV)/bin
 VLLM := $(VENV)/vllm
+TITAN := $(VENV)/torchtitan
 PIP := $(BIN)/pip --disable-pip-version-check
 DATA_OPTION := $(if $(DATA),--data=$(DATA))
 NATIVE := $(shell find csrc include -type f)
@@ -14,12 +15,12 @@ C_FAMILY := $(NATIVE) $(wildcard tests/*/*.cpp)
 # The build and torch.compile look for ninja on the PATH.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test test-vllm test-model bench soak sanitize check-kernels lint format wheel install compiler clean
+.PHONY: demo test test-vllm test-torchtitan test-model bench soak sanitize check-kernels lint format wheel install compiler clean
 
 demo: install
 	$(BIN)/python examples/demo.py
 
-test: install $(VENV)/.cudss $(VENV)/.sglang
+test: install $(VENV)/.cudss $(VENV)/.sglang $(VENV)/.torchtitan
 	$(BIN)/python -m pytest $(DATA_OPTION)
 
 # vLLM needs another transformers than the other tests do. It gets the wheel, as a user's would.
@@ -27,6 +28,12 @@ test-vllm: wheel $(VLLM)/.created
 	$(VLLM)/bin/pip install --quiet --force-reinstall --no-deps \
 		"$$(ls -t dist/*.whl | head -1)"
 	$(VLLM)/bin/python -m pytest tests/vllm_plugin
+
+# torchtitan's whole models need a newer torch than the other tests have.
+test-torchtitan: wheel $(TITAN)/.created
+	$(TITAN)/bin/pip install --quiet --force-reinstall --no-deps \
+		"$$(ls -t dist/*.whl | head -1)"
+	$(TITAN)/bin/python -m pytest tests/torchtitan_adapter
 
 test-model: install
 	$(BIN)/python -m pytest tests/transformers_adapter/test_real_model.py --model=$(MODEL)
@@ -102,6 +109,17 @@ $(VENV)/.cudss: pyproject.toml | $(VENV)/.installed
 $(VENV)/.sglang: pyproject.toml | $(VENV)/.installed
 	$(PIP) install --quiet --no-warn-conflicts --group sglang-imports
 	$(PIP) install --quiet --no-deps 'sglang==1.0.1; python_version >= "3.11"'
+	touch $@
+
+$(VENV)/.torchtitan: pyproject.toml | $(VENV)/.installed
+	$(PIP) install --quiet --no-deps --group torchtitan-imports \
+		'torchtitan==0.4.0; python_version >= "3.11"'
+	touch $@
+
+$(TITAN)/.created: pyproject.toml | $(VENV)/.created
+	$(PYTHON) -m venv $(TITAN)
+	$(PIP) --python $(TITAN) install --quiet 'torch==2.16.*' torchtitan==0.4.0 scipy tqdm \
+		hypothesis pytest
 	touch $@
 
 $(VLLM)/.created: pyproject.toml | $(VENV)/.created

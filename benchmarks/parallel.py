@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
+from random import Random
 from typing import NamedTuple
 
 import torch
@@ -42,11 +43,13 @@ class Contender(NamedTuple):
         return lambda: torch.autograd.grad(self.forward(), self.inputs, d_y)
 
 
-def wall_us(calls: dict[str, Call], repeats: int = 20, runs: int = 9) -> dict[str, float]:
-    """Medians. The calls take turns, since a hot GPU lowers its clock and a host's speed drifts."""
+def wall_us(calls: dict[str, Call], repeats: int = 20, runs: int = 15) -> dict[str, float]:
+    """Medians. The calls take turns in random order, since a hot GPU lowers its clock."""
     times: dict[str, list[float]] = {name: [] for name in calls}
+    order, shuffler = list(calls.items()), Random(0)
     for _ in range(1 + runs):
-        for name, call in calls.items():
+        shuffler.shuffle(order)
+        for name, call in order:
             torch.cuda.synchronize()
             start = time.perf_counter()
             for _ in range(repeats):

@@ -9,6 +9,7 @@ are all that expert parallelism adds to training in one process.
 import os
 
 import torch
+import torch._dynamo  # see main()
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -80,7 +81,8 @@ def main() -> None:
                     f"step {step:3}  loss {loss.item():.3f}  imbalance {before:.3f}, then "
                     f"{imbalance(balancer, counts):.3f} after moving {moves} slots"
                 )
-    dist.barrier()  # so that no thread of the group is still at work when Python ends
+    # An optimizer imports torch._dynamo. If that first happens once the group exists, torch keeps
+    # the group for good, and gloo's threads may abort the process while Python ends.
     dist.destroy_process_group()
 
 

@@ -2,6 +2,7 @@ import re
 
 import numpy as np
 import pytest
+import torch
 
 from tests.processes import output_of
 
@@ -13,11 +14,37 @@ def test_the_demo_lowers_the_imbalance():
     assert 1 <= exact <= solved < even - 0.05
 
 
-def test_training_learns_and_follows_the_load(monkeypatch):
+def torchrun(monkeypatch, ranks, *arguments):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
-    output = output_of(*torchrun, "--nproc-per-node=4", "examples/train_moe.py")
+    launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    return output_of(*launcher, f"--nproc-per-node={ranks}", *arguments)
+
+
+THEN_LIST_THREADS = """
+import pathlib, runpy
+runpy.run_path("examples/train_moe.py", run_name="__main__")
+print("threads:", *(name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")))
+"""
+
+
+def test_fine_tuning_saves_a_model_that_has_learned(monkeypatch, tmp_path):
+    from tests.transformers_adapter.models import save_with_tokenizer, tiny, transformers
+
+    save_with_tokenizer("qwen3_moe", tmp_path / "model")
+    (tmp_path / "text").write_text("w3 w4 w5 w6 " * 256)
+    files = (tmp_path / name for name in ("model", "text", "tuned"))
+    torchrun(monkeypatch, 2, "examples/finetune.py", *files)
+    tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned", use_kernels=False)
+    ids = torch.tensor([[3, 4, 5, 6] * 8])
+    assert tuned(ids, labels=ids).loss < tiny("qwen3_moe")(ids, labels=ids).loss - 0.01
+
+
+def test_training_learns_follows_the_load_and_ends_gloos_threads(monkeypatch, tmp_path):
+    (tmp_path / "run.py").write_text(THEN_LIST_THREADS)
+    output = torchrun(monkeypatch, 4, tmp_path / "run.py")
+    assert output.count("threads:") == 4
+    assert "gloo" not in output
     pattern = r"loss (\S+) .* imbalance (\S+), then (\S+) after moving (\d+)"
     loss, before, after, moves = np.array(re.findall(pattern, output), float).T
     assert loss[-1] < loss[0] / 3

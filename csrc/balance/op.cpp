@@ -135,15 +135,6 @@ CountsByRank checked_counts(const Checks& checks, const Tensor& counts, int64_t 
   return {integers(counts), 0, rows, stride};
 }
 
-Recording checked_recording(const Checks& checks, Argument rows, Argument ids, int experts) {
-  checks.same_device(rows, ids), checks.dtype(rows, {ScalarType::Long});
-  checks.last_size(rows, experts, "one column for each expert");
-  if (!rows.tensor.is_contiguous()) checks.fail(rows.name, " needs to be contiguous");
-  const int64_t ring_rows = rows.tensor.numel() / experts - Recording::kHeaderRows;
-  checks.in_range("the number of recent batches", ring_rows, 1, kMaxCount);
-  return {write<int64_t>(rows.tensor), uint32_t(ring_rows)};
-}
-
 // The slots, and with kTraffic also what is sent, what is received, and the placement. `recording`
 // is one tensor, or nothing.
 template <bool kTraffic, class... Rows>

@@ -1,4 +1,4 @@
-// Checks of `topk_ids` and `num_valid`, for every op that takes them.
+// Checks of `topk_ids`, `num_valid` and a recording, for every op that takes them.
 #pragma once
 
 #include <algorithm>
@@ -41,5 +41,14 @@ struct CheckedPicks {
   std::optional<Tensor> ids;
   Picks picks;
 };
+
+inline Recording checked_recording(const Checks& checks, Argument rows, Argument ids, int experts) {
+  checks.same_device(rows, ids), checks.dtype(rows, {ScalarType::Long});
+  checks.last_size(rows, experts, "one column for each expert");
+  if (!rows.tensor.is_contiguous()) checks.fail(rows.name, " needs to be contiguous");
+  const int64_t ring_rows = rows.tensor.numel() / experts - Recording::kHeaderRows;
+  checks.in_range("the number of recent batches", ring_rows, 1, kMaxCount);
+  return {write<int64_t>(rows.tensor), uint32_t(ring_rows)};
+}
 
 }  // namespace lplb::balance

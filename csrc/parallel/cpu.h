@@ -14,13 +14,15 @@ inline void run_on_cpu(const LayoutArguments& arguments) {
   const int64_t valid = arguments.picks.valid_size();
   const auto slot_of = [&](int64_t pick) -> int {
     const int64_t id = pick < valid ? arguments.picks.ids[pick] : -1;
-    return balance::is_routed(id, arguments.slots) ? id : -1;
+    return balance::is_routed(id, arguments.slots_in_use) ? id : -1;
   };
   std::vector<int32_t> counts(arguments.slots), next_row(arguments.slots);
   for (int64_t pick = 0; pick < valid; ++pick)
     if (const int slot = slot_of(pick); slot >= 0) ++counts[slot];
   std::exclusive_scan(counts.begin(), counts.end(), next_row.begin(), 0);
   std::inclusive_scan(counts.begin(), counts.end(), arguments.ends);
+  for (int slot = 0; arguments.recording.rows && slot < arguments.slots_in_use; ++slot)
+    arguments.recording.add(slot, arguments.slots_in_use, counts[slot]);
   for (int64_t pick = 0; pick < arguments.picks.size(); ++pick) {
     const int slot = slot_of(pick);
     arguments.rows[pick] = slot >= 0 ? next_row[slot]++ : kNoRow;

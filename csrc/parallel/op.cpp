@@ -21,17 +21,22 @@ void run(const Checks& checks, const Step& step, const Tensor& beside) {
   cuda.check(launch_step(step, cuda.device(), cuda.stream()));
 }
 
-std::tuple<Tensor, Tensor> lay_out_picks(Tensor slots, int64_t num_slots,
-                                         std::optional<Tensor> num_valid,
-                                         std::optional<int64_t> max_valid) {
+std::tuple<Tensor, Tensor> lay_out_and_record(Tensor slots, int64_t num_slots, int64_t slots_in_use,
+                                              std::optional<Tensor> num_valid,
+                                              std::optional<int64_t> max_valid, bool records,
+                                              Tensor recording) {
   constexpr Checks kChecks("layout");
   kChecks.in_range("the number of slots", num_slots, 1, balance::kMaxSlots);
+  kChecks.in_range("the number of slots in use", slots_in_use, 1, num_slots);
   kChecks.in_range("the number of picks", slots.numel(), 0, kMaxRows);
   const balance::CheckedPicks checked(kChecks, slots, num_valid, max_valid);
   Tensor rows = allocate(slots, slots.sizes(), ScalarType::Int);
   Tensor ends = allocate(slots, {num_slots}, ScalarType::Int);
-  const LayoutArguments arguments{checked.picks, int(num_slots), write<int32_t>(rows),
-                                  write<int32_t>(ends)};
+  LayoutArguments arguments{checked.picks, int(num_slots), int(slots_in_use), write<int32_t>(rows),
+                            write<int32_t>(ends)};
+  if (records)
+    arguments.recording = balance::checked_recording(kChecks, {"the recording", recording},
+                                                     {"topk_ids", slots}, slots_in_use);
   if (slots.is_cuda()) {
     const CudaScope cuda(kChecks, slots);
     cuda.check(launch(arguments, cuda.device(), cuda.stream()));
@@ -41,7 +46,14 @@ std::tuple<Tensor, Tensor> lay_out_picks(Tensor slots, int64_t num_slots,
   return {rows, ends};
 }
 
-Tensor scatter_rows(Tensor x, Tensor rows, Tensor ends, int64_t num_rows) {
+std::tuple<Tensor, Tensor> lay_out_picks(Tensor slots, int64_t num_slots, int64_t slots_in_use,
+                                         std::optional<Tensor> num_valid,
+                                         std::optional<int64_t> max_valid) {
+  return lay_out_and_record(slots, num_slots, slots_in_use, num_valid, max_valid, false, slots);
+}
+
+Tensor scatter(const Tensor& x, const Tensor& rows, const Tensor& ends, int64_t num_rows,
+               GateCopy gates) {
   constexpr Checks kChecks("scatter");
   const Matrix tokens(kChecks, {"x", x});
   const CheckedLayout layout(kChecks, rows, ends, num_rows, {"x", x});
@@ -50,7 +62,7 @@ Tensor scatter_rows(Tensor x, Tensor rows, Tensor ends, int64_t num_rows) {
   const auto copy = [&]<class T, int kSize>() {
     using V = Vector<T, kSize>;
     const Scatter<T, kSize> step{tokens.columns<V>(), layout.picks, tokens.to_read<V>(),
-                                 result.to_write<V>()};
+                                 result.to_write<V>(), gates};
     run(kChecks, step, x);
   };
   // Only bits move, so every type is an integer here.
@@ -61,6 +73,21 @@ Tensor scatter_rows(Tensor x, Tensor rows, Tensor ends, int64_t num_rows) {
   else
     visit_vector<uint32_t>({&tokens, &result}, copy);
   return result.tensor;
+}
+
+Tensor scatter_rows(Tensor x, Tensor rows, Tensor ends, int64_t num_rows) {
+  return scatter(x, rows, ends, num_rows, {});
+}
+
+std::tuple<Tensor, Tensor> scatter_with_gates(Tensor x, Tensor gates, Tensor rows, Tensor ends,
+                                              int64_t num_rows) {
+  constexpr Checks kChecks("scatter");
+  kChecks.in_range("num_rows", num_rows, 0, kMaxRows);
+  const CheckedGates given(kChecks, gates, rows.sizes(), {"x", x});
+  const Tensor by_row = allocate(x, {num_rows, 1}, gates.scalar_type());
+  const GateCopy copy{read<uint16_t>(given.tensor), write<uint16_t>(by_row),
+                      int(gates.element_size() / sizeof(uint16_t))};
+  return {scatter(x, rows, ends, num_rows, copy), by_row};
 }
 
 Tensor combine_rows(Tensor outputs, Tensor rows, Tensor ends, std::optional<Tensor> gates) {
@@ -166,6 +193,8 @@ std::tuple<Tensor, Tensor, Tensor> activate_rows_backward(Tensor d_activated, Te
 
 void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("_lay_out_picks", TORCH_BOX(&lay_out_picks));
+  library.impl("_lay_out_and_record", TORCH_BOX(&lay_out_and_record));
+  library.impl("_scatter_with_gates", TORCH_BOX(&scatter_with_gates));
   library.impl("_scatter_rows", TORCH_BOX(&scatter_rows));
   library.impl("_scatter_rows_no_grad", TORCH_BOX(&scatter_rows));
   library.impl("_combine_rows", TORCH_BOX(&combine_rows));

@@ -103,3 +103,22 @@ def run_misuse(rank, folder):
 def test_misuse_is_an_error_on_every_rank(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     mp.spawn(run_misuse, args=(tmp_path,), nprocs=4)
+
+
+def test_counts_with_a_checksum_through_an_exchange_of_ones_own(device):
+    ids = [torch.tensor(own, device=device) for own in ([0, 0, 0, 1], [0, 2])]
+    balancer = Balancer([0, 1, 0, 2], 2).to(device)
+    gathered = torch.stack([balancer.count(own, checksum=True) for own in ids])
+    for rank, own in enumerate(ids):
+        expected = balancer.dispatch(own, gathered[:, :-1], rank)
+        assert torch.equal(balancer.dispatch(own, gathered, rank, checksum=True), expected)
+    assert balancer.route(ids[0], counts_by_rank=gathered[:, :-1]).sent.tolist() == [2, 1, 1, 0]
+
+
+@pytest.mark.parametrize("change", [{"phy2log": [0, 1, 2, -1]}, {"tile": 2}, {"min_picks": 9}])
+def test_the_checksum_covers_the_setup(change):
+    setup, ids = {"phy2log": [0, 1, -1, 2], "num_ranks": 2, "fill_empty": True}, torch.tensor([0])
+    one, other = Balancer(**setup), Balancer(**{**setup, **change})
+    gathered = torch.stack([balancer.count(ids, checksum=True) for balancer in (one, other)])
+    with pytest.raises(RuntimeError, match="differ in phy2log or in their options"):
+        one.dispatch(ids, gathered, 0, checksum=True)

@@ -189,3 +189,10 @@ def test_bad_options(options, message):
 def test_an_update_needs_an_empty_slot_too():
     with pytest.raises(ValueError, match="fill_empty is True"):
         Balancer([0, 1, -1], 3, fill_empty=True).update([0, 1, 0])
+
+
+@pytest.mark.parametrize("tile", [1, 8])
+def test_a_batch_below_min_picks_makes_no_copy(device, tile):
+    balancer = Balancer([0, -1, 1, -1], 2, fill_empty=True, tile=tile, min_picks=100).to(device)
+    placements = balancer.place(torch.tensor([[90, 9], [90, 10]], device=device))
+    assert placements.tolist() == [[0, -1, 1, -1], [0, -1, 1, 0]]

@@ -73,6 +73,18 @@ def test_many_replays_of_layers_that_share_inboxes_while_ranks_run_ahead(cuda, f
     assert [int(inbox[0]) for inbox in peers.inboxes] == [first_call + 300] * 4
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("routes", [False, True])
+def test_a_compiled_rank_with_no_rows_still_sends_its_counts(cuda, routes):
+    peers = LocalPeers(1, 2)
+    balancer = peers.balancer([0, 1], 0)
+    slots = (lambda ids: balancer.route(ids).slots) if routes else balancer
+    compiled = torch.compile(lambda ids: slots(ids) // 2, fullgraph=True)
+    for calls, rows in enumerate([0, 0, 3], 1):
+        compiled(torch.zeros(rows, 2, dtype=torch.int64, device=cuda))
+        assert peers.inboxes[0][0] == calls
+
+
 FAILURES = {
     "a rank did not send its counts within peer_timeout": (
         "LocalPeers(2, 2, timeout=0.2).balancer([0, 1], 0)(ids)"

@@ -8,7 +8,7 @@ from torch.nn.functional import silu
 
 from lplb_ext import BalancedExperts, Balancer, ExpertParallel, swiglu
 from tests.parallel.borrowing import EXPERTS, HIDDEN, plain_experts, random_weights
-from tests.parallel.models import assert_close
+from tests.parallel.models import CHECKPOINTING, assert_close, recomputed
 
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 0.03}
 
@@ -22,15 +22,20 @@ def by_indexing(x, ends, gate_up, down):
 
 FIXED_SHAPES = {"swiglu": (swiglu, None), "max_tokens": (by_indexing, 64)}
 each_way = pytest.mark.parametrize("way", FIXED_SHAPES)
-each_layer = pytest.mark.parametrize("owns", [False, True], ids=["balanced", "owner"])
+each_layer = pytest.mark.parametrize(
+    "owns",
+    [None, [*range(EXPERTS), 2, -1], [3, -1, *range(EXPERTS)]],
+    ids=["balanced", "in order", "shuffled"],
+)
 
 
 def make_layer(owns, way, device, dtype, **sizes):
-    """A function of x, ids and gates, and its weights."""
+    """A function of x, ids and gates, and its weights. `owns` is a placement, or None."""
     compute, max_tokens = FIXED_SHAPES[way]
     weights = {name: w.to(device, dtype) for name, w in random_weights(**sizes).items()}
     if owns:
-        balancer = Balancer(range(EXPERTS), 1).to(device)
+        balancer = Balancer(owns, 1).to(device)
+        balancer.record()
         layer = ExpertParallel(weights, compute, balancer, max_tokens=max_tokens)
         return layer, dict(layer.weights.named_parameters())
     layer = BalancedExperts(EXPERTS, compute, max_tokens=max_tokens)
@@ -55,7 +60,17 @@ def results_of(layer, weights, x, ids, gates):
     return y, *torch.autograd.grad(y.sin().sum(), [x, gates, *weights.values()])
 
 
-def assert_right(results, weights, x, ids, gates):
+def assert_right(results, weights, x, ids, gates, owns=None):
+    if owns:  # from slots to experts
+        holds = (
+            torch.tensor(owns, device=x.device) == torch.arange(EXPERTS, device=x.device)[:, None]
+        )
+        weights = {name: weight[holds.int().argmax(1)] for name, weight in weights.items()}
+        sums = [
+            torch.stack([gradient[slots].sum(0) for slots in holds]) for gradient in results[3:]
+        ]
+        results = *results[:3], *sums
+
     def exact(tensor):
         return tensor.detach().double().nan_to_num().requires_grad_()
 
@@ -82,14 +97,14 @@ def fill_free_memory_with_nan(device):
 def test_any_batch_in_float64(device, owns, way, tokens, top_k, seed):
     layer, weights = make_layer(owns, way, device, torch.float64)
     batch = random_batch(tokens, device, torch.float64, seed, top_k)
-    assert_right(results_of(layer, weights, *batch), weights, *batch)
+    assert_right(results_of(layer, weights, *batch), weights, *batch, owns)
 
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize(("hidden", "inner"), [(64, 1040), (7, 5)])
 def test_swiglu_in_each_type(device, dtype, hidden, inner):
-    layer, weights = make_layer(False, "swiglu", device, dtype, hidden=hidden, inner=inner)
+    layer, weights = make_layer(None, "swiglu", device, dtype, hidden=hidden, inner=inner)
     for seed, tokens in [(0, 50), (7, 1), (3, 0), (4, 21)]:
         batch = random_batch(tokens, device, dtype, seed, hidden=hidden)
         fill_free_memory_with_nan(device)
@@ -99,7 +114,7 @@ def test_swiglu_in_each_type(device, dtype, hidden, inner):
 
 
 def test_no_pick_at_all(device):
-    layer, weights = make_layer(False, "swiglu", device, torch.bfloat16)
+    layer, weights = make_layer(None, "swiglu", device, torch.bfloat16)
     x, ids, gates = random_batch(9, device, torch.bfloat16)
     fill_free_memory_with_nan(device)
     assert not any(result.any() for result in results_of(layer, weights, x, ids * 0 - 1, gates))
@@ -128,7 +143,7 @@ def test_swiglu_inside_another_compute(device, dtype):
 
 
 def test_backward_keeps_x_and_the_first_product_alone(device):
-    layer, weights = make_layer(False, "swiglu", device, torch.bfloat16)
+    layer, weights = make_layer(None, "swiglu", device, torch.bfloat16)
     x, ids, gates = random_batch(30, device, torch.bfloat16)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
@@ -148,7 +163,7 @@ def test_one_compiled_graph_serves_every_batch(device, owns, way):
     with torch._dynamo.config.patch(error_on_recompile=True):
         for seed, tokens in enumerate([20, 33, 64]):
             batch = random_batch(tokens, device, dtype, seed)
-            assert_right(results_of(compiled, weights, *batch), weights, *batch)
+            assert_right(results_of(compiled, weights, *batch), weights, *batch, owns)
 
 
 @pytest.mark.usefixtures("fresh_compiler")
@@ -178,7 +193,20 @@ def test_a_captured_step_replays_with_other_ids(cuda, owns, way, compiles):
         for old, new in zip(static, batch, strict=True):
             old.data.copy_(new)
         graph.replay()
-        assert_right(results, weights, *batch)
+        assert_right(results, weights, *batch, owns)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("checkpointing", CHECKPOINTING[1:])
+@pytest.mark.parametrize("phy2log", [[*range(EXPERTS), 0], [1, *range(EXPERTS)]])
+def test_a_batch_is_recorded_once(device, phy2log, checkpointing):
+    layer, _ = make_layer(phy2log, "swiglu", device, torch.float32)
+    x, ids, gates = random_batch(400, device, torch.float32)
+    ids[0] = EXPERTS  # a slot, but no expert
+    recomputed(checkpointing, layer, x, ids, gates).sum().backward()
+    expected = ids[1:][ids[1:] >= 0].bincount(minlength=EXPERTS)
+    assert_close(layer.balancer.recording.recent(), expected[None])
+    assert not x.grad[0].any()
 
 
 @each_layer

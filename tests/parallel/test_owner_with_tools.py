@@ -1,4 +1,4 @@
-"""`ExpertParallel` under torch's tools: each gives the result of one process, or an error in time."""
+"""`ExpertParallel` under torch's tools: the result of one process, or an error in time."""
 
 import copy
 import io
@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.optim.swa_utils import AveragedModel
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from lplb_ext import Balancer, ExpertParallel, training
 from lplb_ext.parallel.owner import checkpoints
@@ -277,7 +277,8 @@ def test_optimizers_that_mix_slots_are_refused(device):
 def test_an_average_is_right_if_it_moves_along_and_else_refused(device, use_buffers):
     model, ours, twin, theirs = trained_pair(device)
     moved, left, expected = (
-        AveragedModel(one, use_buffers=use_buffers) for one in (model, model, twin)
+        AveragedModel(one, multi_avg_fn=get_ema_multi_avg_fn(0.5), use_buffers=use_buffers)
+        for one in (model, model, twin)
     )
     reference = copy.deepcopy(model)
     for seed in 1, 2:

@@ -126,16 +126,18 @@ def test_opcheck_and_gradcheck(device):
         torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True)
         for shape in [(5, 6), (15, 6), (5, 3), (15, 1)]
     )
-    weight = torch.randn(4, 6, 2, dtype=torch.float64, device=device, requires_grad=True)
+    weight = torch.randn(4, 2, 6, dtype=torch.float64, device=device, requires_grad=True)
     activation = outputs.detach(), by_row.detach(), layout.ends
     for op, arguments in [
-        (ops._lay_out_picks, (slots, 4, None, 3)),
+        (ops._lay_out_picks, (slots, 4, 3, None, 3)),
+        (ops._lay_out_and_record, (slots, 4, 4, None, None, True, slots.new_zeros(3, 4))),
+        (ops._scatter_with_gates, (x.detach(), gates.detach(), *layout, 15)),
         (ops._scatter_rows, (x, *layout, 15)),
         (ops._combine_rows, (outputs, *layout, gates)),
         (ops._combine_rows, (outputs, *layout, None)),
         (ops._activate_rows, activation),
         (ops._activate_rows_backward, (outputs.detach()[:, :3], *activation)),
-        (ops._multiply_by_slot, (outputs, weight, layout.ends)),
+        (ops._linear_by_slot, (outputs, weight, layout.ends)),
     ]:
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
         if getattr(arguments[0], "requires_grad", False):

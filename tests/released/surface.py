@@ -17,7 +17,13 @@ def parameters(function):
 
 def calls():
     found = {}
-    for module in lplb_ext, lplb_ext.sparse, lplb_ext.sglang:
+    for module in (
+        lplb_ext,
+        lplb_ext.sparse,
+        lplb_ext.sglang,
+        lplb_ext.training,
+        lplb_ext.transformers,
+    ):
         for name in module.__all__:
             thing, path = getattr(module, name), f"{module.__name__}.{name}"
             if callable(thing):

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from lplb_ext import Balancer
+from lplb_ext import Balancer, ExpertParallel, training
+from lplb_ext.cli.cost import read_cost
 from lplb_ext.cli.main import main
 from tests.released import surface
 
@@ -20,12 +21,17 @@ def release(request):
     return request.param
 
 
+@pytest.fixture(params=[f for f in RELEASES if (f / "layer.pt").exists()], ids=lambda f: f.name)
+def release_with_layer(request):
+    return request.param
+
+
 def stored(release, name):
     return json.loads((release / name).read_text())
 
 
-def test_the_first_release_is_on_record():
-    assert "956e336" in [folder.name for folder in RELEASES]
+def test_the_releases_are_on_record():
+    assert {"956e336", "d9b583e"} <= {folder.name for folder in RELEASES}
 
 
 def test_calls_keep_their_parameters(release):
@@ -78,3 +84,32 @@ def test_a_placement_file_is_read_and_is_still_what_is_written(release, tmp_path
             assert today["imbalance"][method][key] == pytest.approx(figure, abs=tolerance + 1e-6)
     main(["place", load, *SIZES.split(), "--output", str(tmp_path / "placement.json")])
     assert stored(tmp_path, "placement.json") == stored(release, "placement.json")
+
+
+def test_a_layer_and_its_optimizer_load_and_are_still_what_is_saved(release_with_layer, device):
+    weights, moments = (
+        torch.load(release_with_layer / name, weights_only=True)
+        for name in ("layer.pt", "optimizer.pt")
+    )
+    layer = ExpertParallel({"weight": torch.zeros(3, 2)}, print, Balancer([2, 1, 1, 0], 1)).to(
+        device
+    )
+    optimizer = torch.optim.Adam(layer.parameters())
+    layer.load_state_dict(weights)
+    training.load_optimizer_state_dict(layer, optimizer, moments)
+    by_slot = optimizer.state[layer.weights.weight]["exp_avg"].cpu()
+    assert torch.equal(by_slot, moments["state"][0]["exp_avg"][[2, 1, 1, 0]])
+    torch.testing.assert_close(layer.state_dict(), weights, rtol=0, atol=0)
+    saved = training.optimizer_state_dict(layer, optimizer)
+    torch.testing.assert_close(saved["state"], moments["state"], rtol=0, atol=0)
+    assert saved["param_groups"][0]["lr"] == 0.1
+
+
+@pytest.mark.parametrize(("name", "experts", "layers"), [("loads.npz", 3, 1), ("ids.npz", 8, 3)])
+def test_loads_and_a_calibration_are_read(release_with_layer, capsys, name, experts, layers):
+    load, cost = (release_with_layer / file for file in (name, "cost.json"))
+    sizes = ["--ranks=2", f"--redundant={2 + experts % 2}", "--tokens=16"]
+    main(["replay", str(load), *sizes, "--cost", str(cost), "--json"])
+    report = json.loads(capsys.readouterr().out)
+    assert (report["experts"], len(report["layers"])) == (experts, layers)
+    assert read_cost(cost) == (128, 20, 10, 5, 0.125)

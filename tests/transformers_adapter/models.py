@@ -44,6 +44,16 @@ def tiny(kind, **options):
     return transformers.AutoModelForCausalLM.from_config(config, **options)
 
 
+def save_with_tokenizer(kind, folder):
+    """Its words are w0 to w63."""
+    import tokenizers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(64)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    tiny(kind).save_pretrained(folder)
+
+
 def with_lora(model, seed=0, **targets):
     peft = pytest.importorskip("peft")
     torch.manual_seed(seed)
@@ -51,7 +61,7 @@ def with_lora(model, seed=0, **targets):
 
 
 def trainer_for(model, device, folder, **options):
-    """The stock `Trainer`, for six steps on few distinct tokens, which load the experts unevenly."""
+    """The stock `Trainer`, for six steps. Few distinct tokens load the experts unevenly."""
     tokens = torch.randint(3, 9, (96, 12), generator=torch.Generator().manual_seed(0))
     arguments = transformers.TrainingArguments(
         folder,

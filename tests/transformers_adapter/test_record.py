@@ -7,19 +7,14 @@ import torch
 
 from lplb_ext.cli.main import main
 from lplb_ext.cli.record import _picks
-from tests.transformers_adapter.models import tiny, transformers
+from tests.transformers_adapter.models import save_with_tokenizer, tiny
 
 TOKENS = np.random.default_rng(0).integers(3, 60, 50)
 TEXT = " ".join(f"w{token}" for token in TOKENS)
 
 
 def save(kind):
-    import tokenizers
-
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(64)}, "w0"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(kind)
-    tiny(kind).save_pretrained(kind)
+    save_with_tokenizer(kind, kind)
 
 
 @pytest.fixture(autouse=True)

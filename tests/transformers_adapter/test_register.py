@@ -31,7 +31,7 @@ def train(model, device, folder):
     """accelerate has no tensor parallelism on a CPU, so that gets a plain loop."""
     if model.config.distributed_config.tp_size == 1:
         return trainer_for(model, device, folder).train()
-    optimizer = torch.optim.SGD(model.parameters(), 0.1, foreach=False)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, foreach=False)
     random = torch.Generator().manual_seed(dist.get_rank() // 2)
     for ids in torch.randint(3, 9, (3, 3, 11), generator=random).to(device):
         optimizer.zero_grad()
@@ -103,7 +103,7 @@ def test_lora_trains_as_with_all_to_all(device, tmp_path, kind, sizes):
     assert_close(trained["lplb"], trained["all_to_all"], 1e-5)
     adapters = [name for name in before if "lora_" in name]
     assert adapters
-    assert not any(torch.equal(before[name], trained["lplb"][name]) for name in adapters)
+    assert all((trained["lplb"][name] - before[name]).abs().max() > 1e-4 for name in adapters)
     assert copies_made(model) > 0
 
 

@@ -8,10 +8,12 @@ namespace lplb::parallel {
 constexpr int32_t kNoRow = -1;
 
 struct LayoutArguments {
-  balance::Picks picks;  // their ids are slots; any other id gets kNoRow, and so does padding
+  balance::Picks picks;  // their ids are slots
   int slots;
-  int32_t* rows;  // for each pick
-  int32_t* ends;  // for each slot: where its rows end
+  int slots_in_use;              // an id that is not below this gets kNoRow, and so does padding
+  int32_t* rows;                 // for each pick
+  int32_t* ends;                 // for each slot: where its rows end
+  balance::Recording recording;  // of the slots in use, where those are the experts in order
 };
 
 }  // namespace lplb::parallel

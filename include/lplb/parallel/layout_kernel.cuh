@@ -58,7 +58,7 @@ class BlockLayout {
   __device__ __forceinline__ void count(int64_t begin, int64_t end, int32_t* counts) const {
     balance::for_each_id<kLoadsInFlight>(params_.picks.ids, begin + threadIdx.x, end,
                                          kLayoutThreads, [&](auto slot) {
-                                           if (balance::is_routed(slot, params_.slots))
+                                           if (balance::is_routed(slot, params_.slots_in_use))
                                              atomicAdd(&counts[slot], 1);
                                          });
   }
@@ -74,7 +74,10 @@ class BlockLayout {
     for (int k = 0, slot = first_slot; k < kSlotsPerThread; ++k, ++slot) {
       if (slot >= params_.slots) break;
       memory_.next_row[slot] += starts[k];
-      if (blockIdx.x == 0) params_.ends[slot] = starts[k] + totals[k];
+      if (blockIdx.x > 0) continue;
+      params_.ends[slot] = starts[k] + totals[k];
+      if (params_.recording.rows && slot < params_.slots_in_use)
+        params_.recording.add(slot, params_.slots_in_use, totals[k]);
     }
   }
 
@@ -82,7 +85,7 @@ class BlockLayout {
   __device__ __forceinline__ void number(int64_t first, int64_t end, int64_t valid) const {
     const int64_t pick = first + threadIdx.x;
     const int64_t id = pick < min(end, valid) ? params_.picks.ids[pick] : -1;
-    const int slot = balance::is_routed(id, params_.slots) ? id : -1;
+    const int slot = balance::is_routed(id, params_.slots_in_use) ? id : -1;
     const uint32_t same_slot = __match_any_sync(kFullWarp, slot);
     const int leader = __ffs(same_slot) - 1;
     const int turns = ceil_div(min<int64_t>(end - first, kLayoutThreads), 32);

@@ -32,6 +32,21 @@ struct PickRows {
   int top_k;
 };
 
+// The router's weights, which a scatter can take along. They are copied in words of 16 bits, so
+// that their type does not matter.
+struct GateCopy {
+  // A pick of -1 gives 0.
+  LPLB_HOST_DEVICE void move(int64_t pick, int64_t row) const {
+    LPLB_ROLLED
+    for (int i = 0; i < words; ++i)
+      by_row[row * words + i] = pick < 0 ? 0 : by_pick[pick * words + i];
+  }
+
+  const uint16_t* by_pick;
+  uint16_t* by_row;
+  int words;  // of one weight; 0 for no copy
+};
+
 // An item is a token. It also clears its share of the rows that no pick has.
 template <class T, int kSize>
 struct Scatter {
@@ -45,8 +60,10 @@ struct Scatter {
     const int64_t first_unused = max(token * share(), picks.used_rows());
     if (token < picks.tokens) copy(token, column);
     LPLB_ROLLED
-    for (int64_t row = first_unused; row < min((token + 1) * share(), picks.num_rows); ++row)
+    for (int64_t row = first_unused; row < min((token + 1) * share(), picks.num_rows); ++row) {
       scattered[row][column] = V{};
+      if (column == 0) gates.move(-1, row);
+    }
   }
 
   LPLB_HOST_DEVICE void copy(int64_t token, int column) const {
@@ -58,12 +75,18 @@ struct Scatter {
       for (int k = 0; k < kPicksInFlight; ++k)
         if (rows[k] != kNoRow) scattered[rows[k]][column] = value;
     }
+    // The first columns share the picks out, so that no thread has many loads in a row.
+    LPLB_ROLLED
+    for (int k = column; gates.words && k < picks.top_k; k += columns)
+      if (const int32_t row = picks.of_token(token, k); row != kNoRow)
+        gates.move(token * picks.top_k + k, row);
   }
 
   int columns;
   PickRows picks;
   Rows<const V> x;
   Rows<V> scattered;
+  GateCopy gates;
 };
 
 // An item is a token. Without gates, every weight is 1.

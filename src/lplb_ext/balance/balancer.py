@@ -18,7 +18,7 @@ from lplb_ext.balance.exchange import (
     checked_rank,
 )
 from lplb_ext.balance.ops import ALL_RANKS, OWN, PEERS, WITH_CHECKSUMS
-from lplb_ext.balance.recording import Recording
+from lplb_ext.balance.recording import Recording, is_recomputing
 
 NumValid = Tensor | int | None
 _TARGET_UNIT = 2**16  # the kernels take an imbalance in these parts
@@ -141,8 +141,7 @@ class Balancer(nn.Module):
         if recording is None:
             op = ops._route_among_peers if counts.source == PEERS else ops._route_picks
             return Route(*op.default(*self._arguments(topk_ids, counts, self.rank, num_valid)))
-        # Selective checkpointing needs the same op when it recomputes, so an option tells them apart.
-        arguments = self._arguments(topk_ids, counts, self.rank, num_valid, not _is_recomputing())
+        arguments = self._arguments(topk_ids, counts, self.rank, num_valid, not is_recomputing())
         return Route(*ops._route_and_record.default(*arguments, recording.rows))
 
     def lookup(self, topk_ids: Tensor, num_valid: NumValid = None) -> Tensor:
@@ -304,11 +303,6 @@ class Balancer(nn.Module):
             state_dict[prefix + "phy2log"] = stored.long()  # assign=True would keep its dtype
         with torch.inference_mode(self.phy2log.is_inference()):
             super()._load_from_state_dict(state_dict, prefix, *args)
-
-
-def _is_recomputing() -> bool:
-    """Activation checkpointing routes a batch again during the backward pass."""
-    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
 
 
 def _checked_node(ranks_per_node: int | None, num_ranks: int) -> int | None:

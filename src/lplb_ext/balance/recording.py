@@ -39,3 +39,11 @@ class Recording(NamedTuple):
     def clear(self) -> None:
         with torch.inference_mode():  # in which the rows may have been made
             self.rows.zero_()
+
+
+def is_recomputing() -> bool:
+    """Whether activation checkpointing runs a batch again, which must not be recorded twice.
+
+    The ops that record take this as an argument. Selective checkpointing needs the same op twice.
+    """
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1

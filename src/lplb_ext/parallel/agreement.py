@@ -7,7 +7,7 @@ Only if the checksums differ do the ranks compare the calls themselves, to name 
 import reprlib
 import weakref
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 import torch
@@ -54,7 +54,7 @@ def refuse(balancer: Balancer, error: Exception) -> NoReturn:
     raise error
 
 
-def check_alike(calls: "list[Call] | list[Call | str]") -> None:
+def check_alike(calls: Sequence[Call | str]) -> None:
     """Takes each rank's call, or its reason to refuse."""
     accepted = []
     for rank, call in enumerate(calls):

@@ -15,8 +15,8 @@ from lplb_ext.balance.balancer import Balancer, NumValid
 from lplb_ext.balance.checks import EMPTY_SLOT, MAX_COUNT, MAX_EXPERTS, MAX_SLOTS
 from lplb_ext.parallel.agreement import next_layer_number
 from lplb_ext.parallel.core import Batch, Layer
-from lplb_ext.parallel.layout import Layout
 from lplb_ext.parallel.transfers import Placement
+from lplb_ext.parallel.transport.base import Weights
 
 
 class BalancedExperts(Layer):
@@ -106,6 +106,9 @@ class BalancedExperts(Layer):
         """
         if self._uses_balancer() and self.balancer.phy2log.device != x.device:
             self._move_balancer(x.device)
+        if self.spare and topk_ids.dim() == 2:
+            picks = self.min_tokens * self.balancer.num_ranks * topk_ids.shape[1]
+            self.balancer.min_picks = min(picks, MAX_COUNT)
         return self._run(Batch(x, topk_ids, topk_weights, weights, num_valid))
 
     def extra_repr(self) -> str:
@@ -116,6 +119,9 @@ class BalancedExperts(Layer):
     def _home(self) -> Placement:
         return self._phy2log
 
+    def _is_in_order(self) -> bool:
+        return True
+
     def _uses_balancer(self) -> bool:
         return self.balancer.num_ranks > 1 or self.balancer.recording is not None
 
@@ -125,19 +131,10 @@ class BalancedExperts(Layer):
         with _disable_current_modes(), torch.inference_mode(False):
             self.balancer.to(device)
 
-    def _layout_on_one_rank(self, batch: Batch) -> Layout:
-        if self._uses_balancer():
-            return super()._layout_on_one_rank(batch)
-        return Layout.of(batch.topk_ids, self.num_experts, batch.num_valid)
-
-    def _prepared(self, batch: Batch) -> Batch:
+    def _own_weights(self, batch: Batch) -> Weights:
         if not batch.weights:
             raise ValueError("weights is empty, but needs a tensor of (experts / ranks, ...)")
-        if self.spare:
-            picks = self.min_tokens * self.balancer.num_ranks * batch.topk_ids.shape[1]
-            self.balancer.min_picks = min(picks, MAX_COUNT)
-        weights = {name: self._own_part(name, weight) for name, weight in batch.weights.items()}
-        return Batch(batch.x, batch.topk_ids, batch.gates, weights, batch.num_valid)
+        return {name: self._own_part(name, weight) for name, weight in batch.weights.items()}
 
     def _own_part(self, name: str, weight: Tensor) -> Tensor:
         if not isinstance(weight, Tensor):
@@ -169,8 +166,8 @@ def _local_shard(name: str, weight: Any, group: Group) -> Tensor:  # noqa: ANN40
         if not placement.is_shard(0) or not group or ranks != dist.get_process_group_ranks(group):
             raise ValueError(
                 f"weights[{name!r}] is placed as {placement!r} over ranks {ranks}, but may be "
-                "sharded only by expert, and only over the layer's group. With FSDP, call the layer "
-                "inside the forward of the module that has the weights"
+                "sharded only by expert, and only over the layer's group. With FSDP, call the "
+                "layer inside the forward of the module that has the weights"
             )
     local: Tensor = weight.to_local(grad_placements=gradient_placements)
     return local

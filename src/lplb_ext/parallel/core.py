@@ -39,7 +39,9 @@ class Layer(nn.Module, ABC):
 
     balancer: Balancer
 
-    def __init__(self, compute: Callable[..., Tensor], max_tokens: int | None, transport: str):
+    def __init__(
+        self, compute: Callable[..., Tensor], max_tokens: int | None, transport: str
+    ) -> None:
         super().__init__()
         if not callable(compute):
             raise TypeError(f"compute is a {type(compute).__name__}, but needs to be callable")
@@ -55,19 +57,23 @@ class Layer(nn.Module, ABC):
         """The placement that the weights follow."""
 
     @abstractmethod
-    def _prepared(self, batch: Batch) -> Batch:
-        """With this rank's weights as plain tensors. It raises what only this rank can know."""
+    def _own_weights(self, batch: Batch) -> Weights:
+        """As plain tensors. It raises what only this rank can know."""
 
-    def _layout_on_one_rank(self, batch: Batch) -> Layout:
-        slots = self.balancer(batch.topk_ids, batch.num_valid)
-        return Layout.of(slots, self.balancer.num_slots)
+    @abstractmethod
+    def _is_in_order(self) -> bool:
+        """Whether the first slots hold the experts in order."""
 
     def _run(self, batch: Batch) -> Tensor:
-        if self.balancer.num_ranks > 1:
+        balancer = self.balancer
+        if balancer.num_ranks > 1:
             y: Tensor = self._run_across_ranks(batch)
             return y
         batch = self._checked(batch)
-        layout = self._layout_on_one_rank(batch)
+        if self._is_in_order():
+            layout = Layout.in_order(batch.topk_ids, balancer, batch.num_valid)
+        else:
+            layout = Layout.of(balancer(batch.topk_ids, batch.num_valid), balancer.num_slots)
         if is_swiglu(self.compute) or self.max_tokens is not None:
             return self._run_experts(LocalTransport(layout, layout.rows.numel()), batch)
         y = self._run_on_exact_rows(layout, batch)
@@ -126,8 +132,7 @@ class Layer(nn.Module, ABC):
             )
         if self.max_tokens is not None and tokens > self.max_tokens:
             raise ValueError(f"x has {tokens} tokens, but max_tokens is {self.max_tokens}")
-        batch = self._prepared(batch)
-        device, weights = x.device, batch.weights
+        device, weights = x.device, self._own_weights(batch)
         for name, tensor in ("topk_ids", topk_ids), ("topk_weights", gates), *weights.items():
             if tensor.device != device:
                 raise ValueError(

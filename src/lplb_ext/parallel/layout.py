@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 import lplb_ext.parallel.ops  # noqa: F401 (it defines the ops)
-from lplb_ext.balance.balancer import NumValid, on_device_and_host
+from lplb_ext.balance.balancer import Balancer, NumValid, on_device_and_host
+from lplb_ext.balance.recording import is_recomputing
 
 _ops = torch.ops.lplb
 
@@ -24,7 +25,17 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, slots: Tensor, num_slots: int, num_valid: NumValid = None) -> "Layout":
-        return cls(*_ops._lay_out_picks.default(slots, num_slots, *on_device_and_host(num_valid)))
+        picks = slots, num_slots, num_slots, *on_device_and_host(num_valid)
+        return cls(*_ops._lay_out_picks.default(*picks))
+
+    @classmethod
+    def in_order(cls, topk_ids: Tensor, balancer: Balancer, num_valid: NumValid) -> "Layout":
+        """For one rank whose first slots hold the experts in order. That needs no route."""
+        sizes, recording = (balancer.num_slots, balancer.num_experts), balancer.recording
+        picks = topk_ids, *sizes, *on_device_and_host(num_valid)
+        if recording is None:
+            return cls(*_ops._lay_out_picks.default(*picks))
+        return cls(*_ops._lay_out_and_record.default(*picks, not is_recomputing(), recording.rows))
 
     def by_pick(self) -> "Layout":
         """The same rows, with each pick as a token of its own."""
@@ -35,6 +46,12 @@ class Layout(NamedTuple):
         op = _ops._scatter_rows if torch.is_grad_enabled() else _ops._scatter_rows_no_grad
         scattered: Tensor = op.default(x, self.rows, self.ends, num_rows)
         return scattered
+
+    def scatter_with_gates(self, x: Tensor, gates: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
+        """Also each row's gate, as (rows, 1). It has no gradient."""
+        if gates.dtype != x.dtype:
+            gates = widened(gates, x.dtype)
+        return _ops._scatter_with_gates.default(x, gates, *self, num_rows)  # type: ignore[no-any-return]
 
     def combine(self, outputs: Tensor, gates: Tensor | None = None) -> Tensor:
         """Each token's sum of its picks' rows, times their gates."""

@@ -9,18 +9,24 @@ from torch import Tensor
 
 from lplb_ext._library import Context, check_same_device, library, op, op_without_gradient
 
+_PICKS = "Tensor slots, int num_slots, int slots_in_use, Tensor? num_valid, SymInt? max_valid"
+_RECORDING = "bool records, Tensor(a!) recording"
 _LAYOUT = "Tensor rows, Tensor ends"
 _SCATTER = f"(Tensor x, {_LAYOUT}, SymInt num_rows) -> Tensor"
 _COMBINE = f"(Tensor outputs, {_LAYOUT}, Tensor? gates) -> Tensor"
 _ACTIVATION = "Tensor projected, Tensor gates, Tensor ends"
 
 
-@op_without_gradient(
-    "_lay_out_picks(Tensor slots, int num_slots, Tensor? num_valid, SymInt? max_valid)"
-    " -> (Tensor, Tensor)"
-)
+@op_without_gradient(f"_lay_out_and_record({_PICKS}, {_RECORDING}) -> (Tensor, Tensor)")
+@op_without_gradient(f"_lay_out_picks({_PICKS}) -> (Tensor, Tensor)")
 def _lay_out_picks(
-    slots: Tensor, num_slots: int, num_valid: Tensor | None, max_valid: int | None
+    slots: Tensor,
+    num_slots: int,
+    slots_in_use: int,
+    num_valid: Tensor | None,
+    max_valid: int | None,
+    records: bool = False,
+    recording: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     check_same_device("layout", topk_ids=slots, num_valid=num_valid)
     rows = slots.new_empty(slots.shape, dtype=torch.int32)
@@ -32,6 +38,16 @@ def _lay_out_picks(
 def _scatter_rows(x: Tensor, rows: Tensor, ends: Tensor, num_rows: int) -> Tensor:
     check_same_device("scatter", x=x, rows=rows, ends=ends)
     return x.new_empty(num_rows, x.shape[1])
+
+
+@op_without_gradient(
+    f"_scatter_with_gates(Tensor x, Tensor gates, {_LAYOUT}, SymInt num_rows) -> (Tensor, Tensor)"
+)
+def _scatter_with_gates(
+    x: Tensor, gates: Tensor, rows: Tensor, ends: Tensor, num_rows: int
+) -> tuple[Tensor, Tensor]:
+    check_same_device("scatter", x=x, gates=gates)
+    return _scatter_rows(x, rows, ends, num_rows), gates.new_empty(num_rows, 1)
 
 
 @op(f"_combine_rows{_COMBINE}")

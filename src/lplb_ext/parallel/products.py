@@ -17,12 +17,12 @@ _ALIGNMENT = 8  # elements of bfloat16 in the 16 bytes that the grouped product 
 _MAX_GROUPS = 1023  # of torch's kernel
 
 
-def multiply(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    """Each slot's rows times its matrix. The results of rows past the last end are undefined."""
+def linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """`rows @ weight[slot].T` for each slot. Rows past the last end give undefined results."""
     if torch.is_grad_enabled() or torch.compiler.is_compiling():
-        product: Tensor = torch.ops.lplb._multiply_by_slot.default(rows, weight, ends)
+        product: Tensor = torch.ops.lplb._linear_by_slot.default(rows, weight, ends)
         return product
-    return _multiply(rows, weight, ends)
+    return _linear(rows, weight, ends)
 
 
 def weight_gradient(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
@@ -33,13 +33,13 @@ def weight_gradient(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     return _weight_gradient(left, right, ends)
 
 
-def _multiply(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    slots, depth, width = weight.shape
+def _linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    slots, width, depth = weight.shape
     if rows.shape[0] and _can_group(rows, slots, depth, width):
-        return grouped_mm(_aligned(rows), _aligned(weight), offs=ends)
+        return grouped_mm(_aligned(rows), _aligned(weight).mT, offs=ends)
     product = rows.new_zeros(rows.shape[0], width)
     for slot, part in _slots_in_use(rows, ends):
-        torch.mm(rows[part], weight[slot], out=product[part])
+        torch.mm(rows[part], weight[slot].T, out=product[part])
     return product
 
 
@@ -72,9 +72,9 @@ def _slots_in_use(rows: Tensor, ends: Tensor) -> list[tuple[int, slice]]:
     return [(slot, slice(begin, end)) for slot, (begin, end) in pairs if begin < end]
 
 
-@op("_multiply_by_slot(Tensor rows, Tensor weight, Tensor ends) -> Tensor")
-def _fake_multiply(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    return rows.new_empty(rows.shape[0], weight.shape[2])
+@op("_linear_by_slot(Tensor rows, Tensor weight, Tensor ends) -> Tensor")
+def _fake_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    return rows.new_empty(rows.shape[0], weight.shape[1])
 
 
 @op_without_gradient("_weight_gradient(Tensor left, Tensor right, Tensor ends) -> Tensor")
@@ -87,15 +87,15 @@ def _save_inputs(ctx: Context, inputs: tuple[Tensor, ...], output: Tensor) -> No
 
 
 @torch.autograd.function.once_differentiable
-def _multiply_gradient(ctx: Context, d_product: Tensor) -> tuple[Tensor | None, ...]:
+def _linear_gradient(ctx: Context, d_product: Tensor) -> tuple[Tensor | None, ...]:
     (rows, weight, ends), ops = ctx.saved_tensors, torch.ops.lplb
     needs_rows, needs_weight, _ = ctx.needs_input_grad
-    d_rows = ops._multiply_by_slot(d_product, weight.mT, ends) if needs_rows else None
-    return d_rows, ops._weight_gradient(rows, d_product, ends) if needs_weight else None, None
+    d_rows = ops._linear_by_slot(d_product, weight.mT, ends) if needs_rows else None
+    return d_rows, ops._weight_gradient(d_product, rows, ends) if needs_weight else None, None
 
 
-library.impl("_multiply_by_slot", _multiply, "CompositeExplicitAutograd")
+library.impl("_linear_by_slot", _linear, "CompositeExplicitAutograd")
 library.impl("_weight_gradient", _weight_gradient, "CompositeExplicitAutograd")
 torch.library.register_autograd(
-    "lplb::_multiply_by_slot", _multiply_gradient, setup_context=_save_inputs, lib=library
+    "lplb::_linear_by_slot", _linear_gradient, setup_context=_save_inputs, lib=library
 )

@@ -8,20 +8,20 @@ The router's weight, `gate`, goes in before the second product. So backward need
 product's result nor `activated`. It keeps x and `projected`, and scatters x once more.
 """
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+import lplb_ext.parallel.ops  # noqa: F401 (it defines the ops)
 from lplb_ext._library import Context
-from lplb_ext.parallel.products import multiply, weight_gradient
-from lplb_ext.parallel.transport.base import Transport, Weights
+from lplb_ext.parallel.products import linear, weight_gradient
+from lplb_ext.parallel.transport.base import Parts, Transport, Weights
 
 _DTYPES = torch.bfloat16, torch.float16, torch.float32, torch.float64
-_Result = TypeVar("_Result")
+_activate = torch.ops.lplb._activate_rows.default
+_activate_backward = torch.ops.lplb._activate_rows_backward.default
 
 
 def swiglu(x: Tensor, ends: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
@@ -42,8 +42,8 @@ def swiglu(x: Tensor, ends: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
             f"ends is {ends.dtype} of shape {tuple(ends.shape)}, but needs to be torch.int32 of "
             f"shape ({len(gate_up)},)"
         )
-    left, right = multiply(x, weights["gate_up"].mT, ends).chunk(2, dim=1)
-    return multiply(torch.nn.functional.silu(left) * right, weights["down"].mT, ends)
+    left, right = linear(x, weights["gate_up"], ends).chunk(2, dim=1)
+    return linear(torch.nn.functional.silu(left) * right, weights["down"], ends)
 
 
 @dataclass(frozen=True)
@@ -105,13 +105,14 @@ def run_fused(transport: Transport, x: Tensor, gates: Tensor, weights: Weights) 
 
 def _forward(
     transport: Transport, x: Tensor, gates: Tensor, gate_up: Tensor, down: Tensor
-) -> tuple[Tensor, Sequence[Tensor], Sequence[Tensor]]:
-    """y, and each part's gates and `projected`. Large results are dropped as early as can be."""
+) -> tuple[Tensor, Parts, Parts]:
+    """y, and each part's gates and `projected`."""
     ends = transport.ends
-    projected = _each(multiply, transport.scatter(x), _transposed(transport, gate_up), ends)
-    gates_by_row = transport.scatter_gates(gates, x.dtype)
-    activated = _each(torch.ops.lplb._activate_rows.default, projected, gates_by_row, ends)
-    outputs = _each(multiply, activated, _transposed(transport, down), ends)
+    rows, gates_by_row = transport.scatter_with_gates(x, gates)
+    projected = list(map(linear, rows, transport.weights_by_part(gate_up), ends))
+    del rows  # before the outputs are made, which are as large
+    activated = map(_activate, projected, gates_by_row, ends)
+    outputs = list(map(linear, activated, transport.weights_by_part(down), ends))
     return transport.combine(outputs), gates_by_row, projected
 
 
@@ -137,28 +138,24 @@ class _Fused(torch.autograd.Function):
         d_x = d_gates = d_gate_up = d_down = None
 
         d_outputs = transport.scatter(d_y)
-        d_activated = _each(multiply, d_outputs, transport.weights_by_part(down), ends)
-        activate_backward = torch.ops.lplb._activate_rows_backward.default
+        d_activated = map(_input_gradient, d_outputs, transport.weights_by_part(down), ends)
         activated, d_projected, d_gates_by_row = zip(
-            *_each(activate_backward, d_activated, projected, gates, ends), strict=True
+            *map(_activate_backward, d_activated, projected, gates, ends), strict=True
         )
         if needs_down:
-            d_down = transport.gradient_at_home(_each(weight_gradient, d_outputs, activated, ends))
+            by_part = list(map(weight_gradient, d_outputs, activated, ends))
+            d_down = transport.gradient_at_home(by_part)
         del d_outputs, d_activated, activated  # before the next buffer of rows is made
         if needs_gate_up:
-            by_part = _each(weight_gradient, d_projected, transport.scatter(x), ends)
+            by_part = list(map(weight_gradient, d_projected, transport.scatter(x), ends))
             d_gate_up = transport.gradient_at_home(by_part)
         if needs_x:
-            d_rows = _each(multiply, d_projected, transport.weights_by_part(gate_up), ends)
-            d_x = transport.combine(d_rows)
+            d_rows = map(_input_gradient, d_projected, transport.weights_by_part(gate_up), ends)
+            d_x = transport.combine(list(d_rows))
         if needs_gates:
             d_gates = transport.gather_gates(d_gates_by_row)
         return None, d_x, d_gates, d_gate_up, d_down
 
 
-def _each(function: Callable[..., _Result], *by_part: Sequence[Tensor]) -> list[_Result]:
-    return [function(*operands) for operands in zip(*by_part, strict=True)]
-
-
-def _transposed(transport: Transport, weight: Tensor) -> list[Tensor]:
-    return [part.mT for part in transport.weights_by_part(weight)]
+def _input_gradient(d_product: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    return linear(d_product, weight.mT, ends)

@@ -116,7 +116,7 @@ class Ranks(NamedTuple):
             tensor[row] = values
 
     def add(self, transfers: Sequence[Transfer], arrived: Tensor, tensor: Tensor) -> None:
-        """In at least float32 and in the transfers' order, so the bits are the same on every run."""
+        """In at least float32 and in the transfers' order, so every run gives the same bits."""
         parts = defaultdict(list)
         for row, part in zip(self.arriving(transfers), arrived, strict=True):
             parts[row].append(part)

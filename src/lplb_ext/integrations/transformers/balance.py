@@ -103,6 +103,8 @@ def _check_model(model: nn.Module, found: Mapping[nn.Module, Mapping[str, Tensor
 def _first_placement(num_experts: int, cluster: Cluster, fill_empty: bool) -> Tensor:
     if fill_empty:
         return place_in_order(num_experts, cluster)
+    if cluster.ranks == 1:  # in order, which needs no route
+        return torch.arange(cluster.slots, device="cpu") % num_experts
     return place(torch.ones(1, num_experts, device="cpu"), cluster)[0]
 
 

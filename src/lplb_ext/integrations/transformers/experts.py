@@ -61,9 +61,9 @@ def check_can_travel(module: nn.Module, weights: Mapping[str, Tensor], experts: 
     for name, tensor in *module.named_parameters(), *module.named_buffers():
         if name not in weights and tensor.shape[:1] == (experts,):
             raise ValueError(
-                f"{kind} keeps {name} for each expert, but the ep_plan does not name it, so it would "
-                "stay behind when the expert moves. Experts that are quantized with static scales "
-                "are like that; load them dequantized"
+                f"{kind} keeps {name} for each expert, but the ep_plan does not name it, so it "
+                "would stay behind when the expert moves. Experts that are quantized with static "
+                "scales are like that; load them dequantized"
             )
     for name, weight in weights.items():
         local = weight.to_local() if hasattr(weight, "to_local") else weight

@@ -80,13 +80,13 @@ class WriteThrough(ObservedTensor):
         function: Any,
         types: Any,
         args: Sequence[Any] = (),
-        kwargs: Any = None,  # noqa: ANN401
-    ) -> Any:  # noqa: ANN401
+        kwargs: Any = None,
+    ) -> Any:
         given = [tensor for tensor in tree_leaves((args, kwargs)) if isinstance(tensor, cls)]
 
         def linked(result: Tensor) -> Tensor:
             for tensor in given:
-                if type(result) is Tensor and torch._C._is_alias_of(result, tensor._whole):
+                if type(result) is Tensor and _share_memory(result, tensor._whole):
                     result = result.as_subclass(cls)
                     vars(result).update(vars(tensor))
             return result
@@ -113,3 +113,7 @@ class WriteThrough(ObservedTensor):
         for row, expert in enumerate(slots.ranks.own_part(slots.phy2log)):
             if first <= expert <= last:
                 weight[row] = self._whole[expert]
+
+
+def _share_memory(one: Tensor, other: Tensor) -> bool:
+    return one.layout == torch.strided and one.untyped_storage() is other.untyped_storage()

@@ -61,8 +61,8 @@ class WholeGradient(ObservedTensor):
         function: Any,
         types: Any,
         args: Sequence[Any] = (),
-        kwargs: Any = None,  # noqa: ANN401
-    ) -> Any:  # noqa: ANN401
+        kwargs: Any = None,
+    ) -> Any:
         first = args[0] if args else None
         given = [t for t in (first if isinstance(first, list) else [first]) if isinstance(t, cls)]
         if function in (torch.linalg.vector_norm, torch._foreach_norm):
@@ -184,5 +184,5 @@ def _share_overflow(gradients: list[Tensor], group: "dist.ProcessGroup") -> None
     largest = torch.stack([torch.linalg.vector_norm(g, torch.inf).float() for g in gradients])
     overflows = (~largest.isfinite()).sum()
     dist.all_reduce(overflows, group=group)
-    first_of_each_slot = gradients[0][(slice(None), *[0] * (gradients[0].dim() - 1))]
+    first_of_each_slot = gradients[0].as_strided(gradients[0].shape[:1], gradients[0].stride()[:1])
     first_of_each_slot.masked_fill_(overflows > 0, torch.inf)

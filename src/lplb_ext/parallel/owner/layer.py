@@ -18,7 +18,7 @@ from lplb_ext.parallel.owner.gradients import Gradients
 from lplb_ext.parallel.owner.guards import Guard
 from lplb_ext.parallel.owner.weights import SlotWeights
 from lplb_ext.parallel.transfers import Placement
-from lplb_ext.parallel.transport.base import Transport
+from lplb_ext.parallel.transport.base import Transport, Weights
 
 _PLACEMENT = "balancer.phy2log"
 
@@ -109,7 +109,7 @@ class ExpertParallel(Layer):
         self._check_slots()
         return checkpoints.gather_weights(self._slots, rank)
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]  # noqa: ANN401
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]
         self._check_slots()
         state: dict[str, Any] = super().state_dict(*args, **kwargs)
         prefix = kwargs.get("prefix", "")
@@ -118,7 +118,7 @@ class ExpertParallel(Layer):
             state[f"{prefix}weights.{name}"] = weight
         return state
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # noqa: ANN401
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         for name, weight in self._slots.named().items():
             if (key := f"{prefix}weights.{name}") in state_dict:
                 state_dict[key] = self._slots.own_rows(key, state_dict[key]).to(weight.device)
@@ -129,14 +129,17 @@ class ExpertParallel(Layer):
     def _home(self) -> Placement:
         return self._slots.phy2log
 
+    def _is_in_order(self) -> bool:
+        return self._slots.is_in_order
+
     def _check_slots(self) -> None:
         self._slots.check_placement()
         self._lineage.check()
 
-    def _prepared(self, batch: Batch) -> Batch:
+    def _own_weights(self, batch: Batch) -> Weights:
         if not torch.compiler.is_compiling():
             self._check_slots()
-        return batch
+        return batch.weights
 
     def _run_experts(self, transport: Transport, batch: Batch) -> Tensor:
         y = super()._run_experts(transport, batch)

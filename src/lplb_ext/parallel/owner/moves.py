@@ -27,7 +27,7 @@ def move(gradients: Gradients, phy2log: Tensor | Sequence[int], optimizer: Optim
     torch.clear_autocast_cache()  # it would keep the old slots' weights
     slots.balancer.update(new)
     if new != old:
-        slots.phy2log = new
+        slots.follow(new)
     if optimizer is not None:
         optimizer_state.follow(slots, optimizer)
     return sum(before != after for before, after in zip(old, new, strict=True))

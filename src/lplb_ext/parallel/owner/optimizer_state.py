@@ -94,7 +94,7 @@ def _adopt_loaded_state(slots: SlotWeights, optimizer: Optimizer) -> list[int] |
     if not all(slots.from_all_ranks(fits)):
         raise RuntimeError(
             "the optimizer has loaded the state of another rank, or of other slots. Save and load "
-            "it by expert, with lplb_ext.training.optimizer_state_dict and load_optimizer_state_dict"
+            "it by expert, with training.optimizer_state_dict and load_optimizer_state_dict"
         )
     for state in states:
         plain = unlabelled(state)

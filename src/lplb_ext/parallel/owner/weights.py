@@ -28,7 +28,7 @@ class Parameters(nn.Module):
         super().__init__()
         self._spans_ranks = spans_ranks
 
-    def __setattr__(self, name: str, value: Any) -> None:  # noqa: ANN401
+    def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Module):
             raise ValueError(NO_ADAPTERS)
         is_sharding = name == "_is_fsdp_managed_module" or hasattr(value, "to_local")
@@ -45,8 +45,7 @@ class SlotWeights:
 
     def __init__(self, by_expert: Mapping[str, Tensor], balancer: Balancer) -> None:
         self.balancer = balancer
-        self.phy2log: list[int] = balancer.phy2log.tolist()
-        """The placement that the weights follow. A move replaces the list."""
+        self.follow(balancer.phy2log.tolist())
         self.parameters = Parameters(balancer.num_ranks > 1)
         for name, given in by_expert.items():
             own = self.own_rows(f"weights[{name!r}]", given).to(self.device)
@@ -57,6 +56,13 @@ class SlotWeights:
             self.parameters.register_parameter(name, weight)
         self._forget()
 
+    def follow(self, phy2log: list[int]) -> None:
+        self.phy2log = phy2log
+        """The placement that the weights follow. A move replaces the list."""
+        self.is_in_order = phy2log[: self.balancer.num_experts] == [
+            *range(self.balancer.num_experts)
+        ]
+
     def _forget(self) -> None:
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, list[int]] = (
             weakref.WeakKeyDictionary()
@@ -65,7 +71,7 @@ class SlotWeights:
         self._verified: tuple[int, int] | None = None  # the balancer's buffer, and its version
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("balancer", "phy2log", "parameters")}
+        return {**vars(self), "optimizers": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -90,7 +96,7 @@ class SlotWeights:
     def trained(self) -> list[Tensor]:
         return [weight for weight in self.named().values() if weight.requires_grad]
 
-    def from_all_ranks(self, own: Any) -> list[Any]:  # noqa: ANN401
+    def from_all_ranks(self, own: Any) -> list[Any]:
         return all_gather_object(own, self.ranks.group, self.device)
 
     @torch.no_grad()

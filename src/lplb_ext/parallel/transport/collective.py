@@ -22,7 +22,7 @@ from lplb_ext.balance.balancer import Route
 from lplb_ext.parallel.copies import Copies
 from lplb_ext.parallel.layout import Layout, widened
 from lplb_ext.parallel.transfers import Placement, Ranks
-from lplb_ext.parallel.transport.base import Experts, Transport, Weights
+from lplb_ext.parallel.transport.base import Experts, Parts, Transport, Weights
 
 
 class Sizes(NamedTuple):
@@ -79,18 +79,18 @@ class CollectiveTransport(Transport):
         returned = _BringBack.apply(self, outputs, rows, *fetched)  # type: ignore[no-untyped-call]
         return self._layout.combine(returned, gates)
 
-    def scatter(self, x: Tensor) -> Sequence[Tensor]:
-        return self.send(self._layout.scatter(x, sum(self._sent))).split(self._part_rows)
+    def scatter(self, x: Tensor) -> Parts:
+        return self._send_to_parts(self._layout.scatter(x, sum(self._sent)))
 
-    def combine(self, parts: Sequence[Tensor]) -> Tensor:
+    def combine(self, parts: Parts) -> Tensor:
         return self._layout.combine(self.bring_back(_joined(parts)))
 
-    def scatter_gates(self, gates: Tensor, dtype_of_rows: torch.dtype) -> Sequence[Tensor]:
-        by_pick = widened(gates, dtype_of_rows).reshape(-1, 1)  # the same dtype on all ranks
-        outgoing = self._layout.by_pick().scatter(by_pick, sum(self._sent))
-        return self.send(outgoing).split(self._part_rows)
+    def scatter_with_gates(self, x: Tensor, gates: Tensor) -> tuple[Parts, Parts]:
+        gates = widened(gates, x.dtype)  # so that all ranks send the same dtype
+        rows, gates_by_row = self._layout.scatter_with_gates(x, gates, sum(self._sent))
+        return self._send_to_parts(rows), self._send_to_parts(gates_by_row)
 
-    def gather_gates(self, parts: Sequence[Tensor]) -> Tensor:
+    def gather_gates(self, parts: Parts) -> Tensor:
         by_pick = self._layout.by_pick().combine(self.bring_back(_joined(parts)))
         return by_pick.view(self._layout.rows.shape)
 
@@ -103,6 +103,9 @@ class CollectiveTransport(Transport):
         by_sender = rows.index_select(0, self._arrivals.rows.flatten())
         return self._all_to_all(by_sender, self._received, self._sent)
 
+    def _send_to_parts(self, outgoing: Tensor) -> Parts:
+        return self.send(outgoing).split_with_sizes(self._part_rows)
+
     def _all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         arrived = rows.new_empty(sum(received), rows.shape[1])
         # As bytes, since backends lack some dtypes, such as float8.
@@ -111,13 +114,13 @@ class CollectiveTransport(Transport):
         return arrived
 
 
-def _to_device(lists: Sequence[list[int]], device: torch.device) -> Sequence[Tensor]:
+def _to_device(lists: Sequence[list[int]], device: torch.device) -> Parts:
     """In one copy, for which the host does not wait."""
     flat = torch.tensor([n for part in lists for n in part], dtype=torch.int32, device="cpu")
-    return flat.to(device, non_blocking=True).split([len(part) for part in lists])
+    return flat.to(device, non_blocking=True).split_with_sizes([len(part) for part in lists])
 
 
-def _joined(parts: Sequence[Tensor]) -> Tensor:
+def _joined(parts: Parts) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
@@ -151,7 +154,7 @@ class _Send(torch.autograd.Function):
 
 
 class _BringBack(torch.autograd.Function):
-    """The outputs for this rank's picks. `sent` are the results of `_Send`, which it only follows."""
+    """The outputs for this rank's picks. `sent`, from `_Send`, only orders the backward pass."""
 
     @staticmethod
     def forward(

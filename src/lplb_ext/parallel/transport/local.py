@@ -1,12 +1,9 @@
 """One rank: the rows stay where scatter puts them."""
 
-from collections.abc import Sequence
-
-import torch
 from torch import Tensor
 
-from lplb_ext.parallel.layout import Layout, widened
-from lplb_ext.parallel.transport.base import Experts, Transport, Weights
+from lplb_ext.parallel.layout import Layout
+from lplb_ext.parallel.transport.base import Experts, Parts, Transport, Weights
 
 
 class LocalTransport(Transport):
@@ -20,16 +17,15 @@ class LocalTransport(Transport):
         rows = self._layout.scatter(x, self._num_rows)
         return self._layout.combine(experts(rows, self._layout.ends, weights), gates)
 
-    def scatter(self, x: Tensor) -> Sequence[Tensor]:
+    def scatter(self, x: Tensor) -> Parts:
         return [self._layout.scatter(x, self._num_rows)]
 
-    def combine(self, parts: Sequence[Tensor]) -> Tensor:
+    def combine(self, parts: Parts) -> Tensor:
         return self._layout.combine(parts[0])
 
-    def scatter_gates(self, gates: Tensor, dtype_of_rows: torch.dtype) -> Sequence[Tensor]:
-        if gates.dtype != dtype_of_rows:
-            gates = widened(gates, dtype_of_rows)
-        return [self._layout.by_pick().scatter(gates.reshape(-1, 1), self._num_rows)]
+    def scatter_with_gates(self, x: Tensor, gates: Tensor) -> tuple[Parts, Parts]:
+        rows, gates_by_row = self._layout.scatter_with_gates(x, gates, self._num_rows)
+        return [rows], [gates_by_row]
 
-    def gather_gates(self, parts: Sequence[Tensor]) -> Tensor:
+    def gather_gates(self, parts: Parts) -> Tensor:
         return self._layout.by_pick().combine(parts[0]).view(self._layout.rows.shape)

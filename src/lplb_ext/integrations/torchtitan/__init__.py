@@ -1,0 +1,1 @@
+"""The adapter for torchtitan; see docs/torchtitan.md."""
