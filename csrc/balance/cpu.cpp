@@ -32,15 +32,18 @@ struct SerialPlanner : Planner {
   }
 
   void run() const {
-    run_on(setup.phy2log);
+    index(setup.phy2log);
+    solve();
     if (!placer) return;
     placer->run(kTeam);
-    run_on(nullptr);
+    clear_after_placing(kTeam);
+    builder.find_holders(kTeam, nullptr);
+    solve();
   }
 
-  void run_on(const int64_t* phy2log) const {
-    index(phy2log);
+  void solve() const {
     prepare(kTeam);
+    if (*plan.peak) return keep_placers_quotas(kTeam);
     Planner::run(kTeam, [&] {
       ListGraph graph(kTeam, copies, plan, queues);
       FlowPlanner(graph, copies, plan, rooms).run();

@@ -6,6 +6,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "lplb/common/math.h"
+
 namespace lplb {
 
 struct SerialTeam {
@@ -39,7 +41,11 @@ struct SerialTeam {
     each(count, [&](int i) { most = std::max(most, value(i)); });
     return most;
   }
-  template <class T, class Use>
+  Greatest greatest_with_index(int count, const uint32_t* values) const {
+    const uint32_t* const found = std::max_element(values, values + count);
+    return {*found, int(found - values)};
+  }
+  template <int kMostEach = 2, class T, class Use>
   auto with_own(T* elements, int size, Use use) const {
     return use([&](auto visit) { std::for_each_n(elements, size, visit); });
   }

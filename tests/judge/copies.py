@@ -65,3 +65,29 @@ def least_imbalance(case: Case, seconds=10):
         options={"time_limit": seconds, "mip_rel_gap": 1e-3},
     )
     return result.fun, result.mip_dual_bound
+
+
+def fill_from_one_giver(case: Case):
+    """The method of Megatron-core's planner, for as many empty slots as home ones.
+
+    The emptiest rank takes all that it lacks from the fullest one, largest experts first.
+    """
+    home, spare = _homes(case)
+    left = case.counts[home].astype(np.int64)
+    load, copies = left.sum(axis=1), np.full((case.ranks, spare), -1)
+    limit = -(-load.sum() // case.ranks)
+    while (load > limit).any():
+        giver, taker = load.argmax(), load.argmin()
+        for slot, place in enumerate(np.argsort(-left[giver])):
+            if picks := min(limit - load[taker], left[giver, place]):
+                copies[taker, slot] = home[giver, place]
+                left[giver, place] -= picks
+                load[giver] -= picks
+                load[taker] += picks
+    return case._replace(phy2log=np.hstack([home, copies]).ravel())
+
+
+def copies_sent(case: Case, filled: Case):
+    """By each rank, for `with_empty_slots`."""
+    copied = filled.phy2log[filled.phy2log != case.phy2log]
+    return np.bincount(copied // (len(case.counts) // case.ranks), minlength=case.ranks)

@@ -24,6 +24,11 @@ class BlockPlanner : public Planner {
   // The threads of PlanningTeam call.
   __device__ __forceinline__ void run() const {
     const PlanningTeam team{flow_.partial};
+    if constexpr (kFills) {
+      const bool is_solved = *plan.peak;
+      team.sync();  // before a planner writes it
+      if (is_solved) return keep_placers_quotas(team);
+    }
     Planner::run(team, [&] {
       const Copies::Sizes sizes = *copies.sizes;
       flow_.incidence.clear(team);
@@ -44,7 +49,7 @@ class BlockPlanner : public Planner {
     if constexpr (kFills)
       if (PlanningTeam::holds_this_warp()) placer_.run(PlanningTeam());
     __syncthreads();
-    clear(BlockTeam());
+    clear_after_placing(BlockTeam());
     __syncthreads();
   }
 

@@ -1,5 +1,6 @@
 // Placing: the plan for a placement in, experts for its empty slots out. For any Team.
 //
+// Leveler does it where its bound applies. With fewer empty slots, this searches for a low limit.
 // An "attempt" has a limit. Among the ranks over it, the copy with the most tiles gives as many as
 // it can to the rank with the most room and an empty slot. The giver may fall below the limit and
 // be filled in its turn, as in the alias method. Several attempts run side by side, the lowest
@@ -9,7 +10,7 @@
 // that limit is below the peak without them.
 #pragma once
 
-#include "lplb/balance/plan.h"
+#include "lplb/balance/leveler.h"
 
 namespace lplb::balance {
 
@@ -21,6 +22,7 @@ class Placer {
       : c_(copies),
         p_(plan),
         fill_(setup.fill),
+        leveler_(arena.lend([&] { return Leveler(arena, setup, copies, plan); })),
         attempts_(c_.shape.slots > kMaxSlots / 2 ? kMostAttempts / 2 : kMostAttempts),
         sums_(arena.take<Sums>(1)),
         on_node_(arena.take<uint32_t>(c_.shape.ranks)),
@@ -28,14 +30,15 @@ class Placer {
         keys_(arena.take<uint32_t>((attempts_ + 1) * c_.shape.slots)),
         ranks_(arena.take<Rank>((attempts_ + 1) * c_.shape.ranks)) {}
 
-  // Changes copies.expert_in alone, so the index must be built again. Begins after a barrier, and
-  // ends with one.
+  // Changes copies.expert_in, so the index must be built again. It leaves plan.peak at 0, unless it
+  // has also set the best quotas. Begins after a barrier, and ends with one.
   template <class Team>
   LPLB_HOST_DEVICE void run(const Team& team) const {
+    team.each(1, [&](int) { *p_.peak = 0; });
+    if (leveler_.run(team)) return;
     take_stock(team);
     if (sums_->picks < fill_.min_picks) return;
-    const uint32_t wanted =
-        uint64_t(sums_->all / c_.shape.ranks) * fill_.target >> Fill::kTargetBits;
+    const uint32_t wanted = wanted_peak(fill_, sums_->all, c_.shape.ranks);
     uint32_t low = max(sums_->node_mean, wanted), high = sums_->peak;
     LPLB_ROLLED
     for (int round = 0; round < kRounds && low < high; ++round) {
@@ -96,7 +99,7 @@ class Placer {
       Rank& rank = ranks[shape.rank_of(slot)];
       team.raise(rank.gift, keys_of(attempts_)[slot] = units * kMaxSlots + slot);
       team.add(rank.load, units);
-      next_empty_[slot] = c_.expert_in[slot] < 0 ? empty_after(slot) : 0;
+      next_empty_[slot] = c_.expert_in[slot] < 0 ? empty_slot_after(c_, slot) : 0;
       if (c_.expert_in[slot] < 0) team.lower(rank.empty_slot, slot);
     });
     team.add_all(sums_->picks, picks);
@@ -113,15 +116,6 @@ class Placer {
     });
     team.raise_all(sums_->node_mean, node_mean);
     team.sync();
-  }
-
-  // Never 0, which marks a slot that was not empty.
-  LPLB_HOST_DEVICE uint32_t empty_after(int slot) const {
-    const int end = (c_.shape.rank_of(slot) + 1) * c_.shape.per_rank.value();
-    LPLB_ROLLED
-    while (++slot < end)
-      if (c_.expert_in[slot] < 0) return slot;
-    return kNoSlot;
   }
 
   // From `low` to below `high`. The first round crowds them near `low`, which is mostly met.
@@ -165,7 +159,10 @@ class Placer {
     LPLB_ROLLED
     while (team.maxima(gift, room), gift && room) {
       const uint32_t given = gift, taken = room, from = gift % kMaxSlots, to = room % kMaxSlots;
-      const uint32_t units = min(gift, room) / kMaxSlots, rest = gift - units * kMaxSlots;
+      const uint32_t from_others =
+          c_.sizes->splits ? relieve_other_holders(team, each_rank, keys, given, taken) : 0;
+      const uint32_t units = min(gift / kMaxSlots, room / kMaxSlots - from_others);
+      const uint32_t rest = gift - units * kMaxSlots;
       const int per_rank = c_.shape.per_rank.value();
       const uint32_t* const givers_keys = keys + c_.shape.rank_of(from) * per_rank;
       const uint32_t next_empty = next_empty_[to];
@@ -176,11 +173,50 @@ class Placer {
       gift = room = 0;
       each_rank([&](Rank& rank) {
         if (rank.gift == given) rank.load -= units, rank.gift = top;
-        if (rank.room == taken) rank.load += units, rank.empty_slot = next_empty;
+        if (rank.room == taken) rank.load += units + from_others, rank.empty_slot = next_empty;
         bid(rank);
       });
     }
     return !gift;
+  }
+
+  // One copy of an expert that is split already serves all of its holders. So what the giver does
+  // not need of the taker's room goes to the others that are over the limit. Returns those units.
+  template <class Team, class EachRank>
+  LPLB_HOST_DEVICE uint32_t relieve_other_holders(const Team& team, EachRank each_rank,
+                                                  uint32_t* keys, uint32_t given,
+                                                  uint32_t taken) const {
+    const int from = given % kMaxSlots, expert = c_.expert_in[from];
+    if (expert < 0 || c_.experts[expert].split() < 0) return 0;
+    const int per_rank = c_.shape.per_rank.value();
+    // Only ranks that are over the limit have a gift, and that names one of their slots.
+    const auto is_giver_with = [&](const Rank& rank, int slot) {
+      return rank.gift && c_.shape.rank_of(rank.gift % kMaxSlots) == c_.shape.rank_of(slot);
+    };
+    const auto need_of = [&](int slot) {
+      uint32_t excess = 0;
+      each_rank([&](Rank& rank) { excess = is_giver_with(rank, slot) ? rank.load : excess; });
+      team.maxima(excess);
+      return min(excess, keys[slot] / kMaxSlots);
+    };
+    const uint32_t room = taken / kMaxSlots, spare = room - min(need_of(from), room);
+    const Split split = c_.splits[c_.experts[expert].split()];
+    uint32_t moved = 0;
+    LPLB_ROLLED
+    for (int at = split.begin; at < split.end && moved < spare; ++at) {
+      const int slot = c_.edges[at].slot();
+      const uint32_t units = slot == from ? 0 : min(need_of(slot), spare - moved);
+      team.sync();
+      team.once([&] { keys[slot] -= units * kMaxSlots; });
+      team.sync();
+      const uint32_t* const holders_keys = keys + c_.edges[at].rank() * per_rank;
+      const uint32_t top = team.greatest_of(per_rank, [&](int i) { return holders_keys[i]; });
+      each_rank([&](Rank& rank) {
+        if (units && is_giver_with(rank, slot)) rank.load -= units, rank.gift = top;
+      });
+      moved += units;
+    }
+    return moved;
   }
 
   // A rank that holds the expert already needs no copy to take its tiles.
@@ -197,10 +233,11 @@ class Placer {
   const Copies c_;
   const Plan p_;
   const Fill fill_;
+  const Leveler leveler_;
   const int attempts_;  // as many as shared memory holds
   Sums* const sums_;
   uint32_t* const on_node_;
-  uint16_t* const next_empty_;  // on the same rank
+  uint16_t* const next_empty_;  // on the same rank; 0 for a slot that was not empty
   uint32_t* const keys_;        // of each attempt's slots: the units that they have left
   Rank* const ranks_;
 };

@@ -34,8 +34,16 @@ struct Plan {
   template <class Team>
   LPLB_HOST_DEVICE void clear(const Team& team, const Shape& shape) const {
     team.each(shape.slots, [&](int slot) { quotas[slot] = 0; });
-    team.each(shape.ranks, [&](int rank) { fixed[rank] = picks[rank] = 0; });
-    team.each(1, [&](int) { *sums = {}, *peak = 0; });
+    team.each(1, [&](int) { *peak = 0; });
+    clear_sums(team, shape);
+  }
+
+  // The same before the plan for a filled placement. A peak that the placer has left means that its
+  // quotas are the best, so they stay.
+  template <class Team>
+  LPLB_HOST_DEVICE void clear_after_placing(const Team& team, const Shape& shape) const {
+    if (!*peak) team.each(shape.slots, [&](int slot) { quotas[slot] = 0; });
+    clear_sums(team, shape);
   }
 
   // May run beside builder.add_edges().
@@ -106,6 +114,12 @@ struct Plan {
   uint32_t* peak;  // in tiles, or 0 if nothing could be planned
 
  private:
+  template <class Team>
+  LPLB_HOST_DEVICE void clear_sums(const Team& team, const Shape& shape) const {
+    team.each(shape.ranks, [&](int rank) { fixed[rank] = picks[rank] = 0; });
+    team.each(1, [&](int) { *sums = {}; });
+  }
+
   LPLB_HOST_DEVICE Edge lightest_holder(const Copies& copies, Split split) const {
     Edge lightest{};
     uint64_t least_weight = ~uint64_t(0);

@@ -29,6 +29,12 @@ class Planner {
     plan.clear(team, copies.shape);
   }
 
+  template <class Team>
+  LPLB_HOST_DEVICE void clear_after_placing(const Team& team) const {
+    builder.clear(team);
+    plan.clear_after_placing(team, copies.shape);
+  }
+
   // Before this, the caller lets `builder` find the holders, and fills plan.totals.
   template <class Team>
   LPLB_HOST_DEVICE void prepare(const Team& team) const {
@@ -48,6 +54,19 @@ class Planner {
     }
     team.sync();
     if (!plan.counts_picks()) ties_.run(team);
+  }
+
+  // In the place of run(), if the placer has left the best quotas. This ends with a barrier.
+  template <class Team>
+  LPLB_HOST_DEVICE void keep_placers_quotas(const Team& team) const {
+    if (plan.counts_picks()) return team.sync();
+    plan.sum_up(team, copies.shape);
+    team.sync();
+    team.each(copies.sizes->edges, [&](int at) {
+      plan.give(team, copies.edges[at], plan.quotas[copies.edges[at].slot()]);
+    });
+    team.sync();
+    ties_.run(team);
   }
 
   LPLB_HOST_DEVICE int result(const PlanArguments& arguments, int slot) const {

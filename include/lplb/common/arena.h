@@ -10,7 +10,7 @@ namespace lplb {
 
 // Where each array went, in the order in which they were taken.
 struct Offsets {
-  static constexpr int kMost = 64;
+  static constexpr int kMost = 72;
   unsigned of[kMost];
 };
 

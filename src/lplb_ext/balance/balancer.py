@@ -21,7 +21,7 @@ from lplb_ext.balance.ops import ALL_RANKS, OWN, PEERS, WITH_CHECKSUMS
 from lplb_ext.balance.recording import Recording, is_recomputing
 
 NumValid = Tensor | int | None
-_TARGET_UNIT = 2**16  # the kernels take an imbalance in these parts
+TARGET_UNIT = 2**16  # the kernels take an imbalance in these parts
 
 
 class Route(NamedTuple):
@@ -245,7 +245,7 @@ class Balancer(nn.Module):
             self.num_experts,
             self.tile,
             int(self.shared_experts),
-            int(self.target_imbalance * _TARGET_UNIT) if fills else 0,
+            int(self.target_imbalance * TARGET_UNIT) if fills else 0,
             self.ranks_per_node or self.num_ranks,
             self.min_picks,
             int(records),
