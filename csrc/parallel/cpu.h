@@ -3,6 +3,7 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include <algorithm>
 #include <numeric>
 #include <vector>
 
@@ -19,8 +20,12 @@ inline void run_on_cpu(const LayoutArguments& arguments) {
   std::vector<int32_t> counts(arguments.slots), next_row(arguments.slots);
   for (int64_t pick = 0; pick < valid; ++pick)
     if (const int slot = slot_of(pick); slot >= 0) ++counts[slot];
-  std::exclusive_scan(counts.begin(), counts.end(), next_row.begin(), 0);
-  std::inclusive_scan(counts.begin(), counts.end(), arguments.ends);
+  if (arguments.starts) {
+    std::copy_n(arguments.starts, arguments.slots, next_row.begin());
+  } else {
+    std::exclusive_scan(counts.begin(), counts.end(), next_row.begin(), 0);
+    std::inclusive_scan(counts.begin(), counts.end(), arguments.ends);
+  }
   for (int slot = 0; arguments.recording.rows && slot < arguments.slots_in_use; ++slot)
     arguments.recording.add(slot, arguments.slots_in_use, counts[slot]);
   for (int64_t pick = 0; pick < arguments.picks.size(); ++pick) {
@@ -33,17 +38,20 @@ template <class Step>
 void run_step_on_cpu(const Step& step) {
   constexpr int64_t kLeastColumnsPerThread = 4096;
   const int64_t grain = ceil_div(kLeastColumnsPerThread, max(step.columns, 1));
-  torch::stable::parallel_for(0, step.items(), grain, [&](int64_t begin, int64_t end) {
-    for (int64_t item = begin; item < end; ++item) {
-      if constexpr (Summing<Step>) {
-        Wide<typename Step::Element> sum = 0;
-        for (int column = 0; column < step.columns; ++column) sum += step(item, column);
-        step.finish(item, sum);
-      } else {
-        for (int column = 0; column < step.columns; ++column) step(item, column);
-      }
-    }
-  });
+  torch::stable::parallel_for(0, items_in_use(step, step.items()), grain,
+                              [&](int64_t begin, int64_t end) {
+                                for (int64_t item = begin; item < end; ++item) {
+                                  if constexpr (Summing<Step>) {
+                                    Wide<typename Step::Element> sum = 0;
+                                    for (int column = 0; column < step.columns; ++column)
+                                      sum += step(item, column);
+                                    step.finish(item, sum);
+                                  } else {
+                                    for (int column = 0; column < step.columns; ++column)
+                                      step(item, column);
+                                  }
+                                }
+                              });
 }
 
 }  // namespace lplb::parallel

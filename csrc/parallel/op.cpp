@@ -6,20 +6,10 @@
 #include <tuple>
 
 #include "balance/picks.h"
-#include "common/cuda_scope.h"
-#include "parallel/cpu.h"
-#include "parallel/operands.h"
+#include "parallel/run.h"
 
 namespace lplb::parallel {
 namespace {
-
-template <class Step>
-void run(const Checks& checks, const Step& step, const Tensor& beside) {
-  if (step.items() == 0) return;
-  if (!beside.is_cuda()) return run_step_on_cpu(step);
-  const CudaScope cuda(checks, beside);
-  cuda.check(launch_step(step, cuda.device(), cuda.stream()));
-}
 
 std::tuple<Tensor, Tensor> lay_out_and_record(Tensor slots, int64_t num_slots, int64_t slots_in_use,
                                               std::optional<Tensor> num_valid,
@@ -37,12 +27,7 @@ std::tuple<Tensor, Tensor> lay_out_and_record(Tensor slots, int64_t num_slots, i
   if (records)
     arguments.recording = balance::checked_recording(kChecks, {"the recording", recording},
                                                      {"topk_ids", slots}, slots_in_use);
-  if (slots.is_cuda()) {
-    const CudaScope cuda(kChecks, slots);
-    cuda.check(launch(arguments, cuda.device(), cuda.stream()));
-  } else {
-    run_on_cpu(arguments);
-  }
+  run(kChecks, arguments, slots);
   return {rows, ends};
 }
 
@@ -61,17 +46,11 @@ Tensor scatter(const Tensor& x, const Tensor& rows, const Tensor& ends, int64_t 
   const Matrix result = tokens.allocate_like(kChecks, num_rows, tokens.width);
   const auto copy = [&]<class T, int kSize>() {
     using V = Vector<T, kSize>;
-    const Scatter<T, kSize> step{tokens.columns<V>(), layout.picks, tokens.to_read<V>(),
-                                 result.to_write<V>(), gates};
+    const Scatter<T, kSize> step{
+        tokens.columns<V>(), layout.picks, tokens.to_read<V>(), {result.to_write<V>()}, gates};
     run(kChecks, step, x);
   };
-  // Only bits move, so every type is an integer here.
-  if (tokens.element_bytes == 1)
-    visit_vector<uint8_t>({&tokens, &result}, copy);
-  else if (tokens.element_bytes == 2)
-    visit_vector<uint16_t>({&tokens, &result}, copy);
-  else
-    visit_vector<uint32_t>({&tokens, &result}, copy);
+  visit_bits({&tokens, &result}, copy);
   return result.tensor;
 }
 
@@ -85,8 +64,8 @@ std::tuple<Tensor, Tensor> scatter_with_gates(Tensor x, Tensor gates, Tensor row
   kChecks.in_range("num_rows", num_rows, 0, kMaxRows);
   const CheckedGates given(kChecks, gates, rows.sizes(), {"x", x});
   const Tensor by_row = allocate(x, {num_rows, 1}, gates.scalar_type());
-  const GateCopy copy{read<uint16_t>(given.tensor), write<uint16_t>(by_row),
-                      int(gates.element_size() / sizeof(uint16_t))};
+  const int words = gates.element_size() / sizeof(uint16_t);
+  const GateCopy copy{read<uint16_t>(given.tensor), {{write<uint16_t>(by_row), words}}, words};
   return {scatter(x, rows, ends, num_rows, copy), by_row};
 }
 
@@ -99,8 +78,11 @@ Tensor combine_rows(Tensor outputs, Tensor rows, Tensor ends, std::optional<Tens
   const Matrix y = parts.allocate_like(kChecks, layout.picks.tokens, parts.width);
   visit_real_vector(kChecks, {&parts, &y}, [&]<class T, int kSize>() {
     using V = Vector<T, kSize>;
-    const Combine<T, kSize> step{y.columns<V>(), layout.picks, parts.to_read<V>(),
-                                 gates ? as_gates<T>(*gates) : Gates<T>{}, y.to_write<V>()};
+    const Combine<T, kSize> step{y.columns<V>(),
+                                 layout.picks,
+                                 {parts.to_read<V>()},
+                                 gates ? as_gates<T>(*gates) : Gates<T>{},
+                                 y.to_write<V>()};
     run(kChecks, step, outputs);
   });
   return y.tensor;

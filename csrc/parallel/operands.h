@@ -9,7 +9,7 @@
 
 namespace lplb::parallel {
 
-constexpr int64_t kMaxRows = 0x7fffffff, kMaxWidth = 1 << 26;
+constexpr int64_t kMaxRows = 0x7fffffff, kMaxRowBytes = 0x7fffffff;
 
 // A tensor of (rows, width). It is copied only if a row's elements are not side by side.
 struct Matrix {
@@ -19,7 +19,7 @@ struct Matrix {
                   ", but needs (rows, width)");
     rows = tensor.size(0), width = tensor.size(1);
     checks.in_range("the number of rows", rows, 0, kMaxRows);
-    checks.in_range("the width", width, 0, kMaxWidth);
+    checks.in_range("the bytes of a row", width * tensor.element_size(), 0, kMaxRowBytes);
     if (width > 1 && tensor.stride(1) != 1) tensor = packed(tensor);
     element_bytes = tensor.element_size();
     stride_bytes = tensor.stride(0) * element_bytes;
@@ -60,6 +60,15 @@ void visit_vector(Matrices matrices, Visit visit) {
   if (std::ranges::all_of(matrices, &Matrix::has_whole_vectors))
     return visit.template operator()<T, kVectorBytes / sizeof(T)>();
   visit.template operator()<T, 1>();
+}
+
+// The same for a step that only moves bits, to which every type is an integer.
+template <class Visit>
+void visit_bits(Matrices matrices, Visit visit) {
+  const int64_t bytes = (*matrices.begin())->element_bytes;
+  if (bytes == 1) return visit_vector<uint8_t>(matrices, visit);
+  if (bytes == 2) return visit_vector<uint16_t>(matrices, visit);
+  visit_vector<uint32_t>(matrices, visit);
 }
 
 // The same, and T is the type of the first matrix.

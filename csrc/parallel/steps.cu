@@ -7,13 +7,16 @@ namespace lplb::parallel {
   template cudaError_t launch_step(const Step<T, 1>&, const Device&, cudaStream_t);         \
   template cudaError_t launch_step(const Step<T, kVectorBytes / sizeof(T)>&, const Device&, \
                                    cudaStream_t);
+#define LPLB_COPYING_STEP(Step) \
+  LPLB_STEP(Step, uint8_t) LPLB_STEP(Step, uint16_t) LPLB_STEP(Step, uint32_t)
 #define LPLB_REAL_STEP(Step) \
   LPLB_STEP(Step, __half)    \
   LPLB_STEP(Step, __nv_bfloat16) LPLB_STEP(Step, float) LPLB_STEP(Step, double)
 
-LPLB_STEP(Scatter, uint8_t)
-LPLB_STEP(Scatter, uint16_t)
-LPLB_STEP(Scatter, uint32_t)
+LPLB_COPYING_STEP(Scatter)
+LPLB_COPYING_STEP(PushCopies)
+LPLB_COPYING_STEP(CopyInUse)
+LPLB_REAL_STEP(AddGradients)
 LPLB_REAL_STEP(Combine)
 LPLB_REAL_STEP(CombineBackward)
 LPLB_REAL_STEP(Activate)

@@ -56,7 +56,8 @@ def test_the_peak_meets_the_bound_and_fits_the_buffers(device, setup, min_picks)
     )
     quotas = balancer.plan(torch.tensor(case.counts, device=device)).cpu().long()
     assert torch.equal(quotas, on_cpu.plan(torch.tensor(case.counts)))
-    assert quotas.sum() == (picks := int(case.counts.sum()))
+    picks = int(case.counts.sum())
+    assert quotas.sum() == picks
     by_rank = quotas.view(case.ranks, -1)
     if picks >= min_picks:
         assert (-(-by_rank // options["tile"])).sum(1).max() <= bound_in_tiles(case, **options)

@@ -127,7 +127,7 @@ def test_opcheck_and_gradcheck(device):
         for shape in [(5, 6), (15, 6), (5, 3), (15, 1)]
     )
     weight = torch.randn(4, 2, 6, dtype=torch.float64, device=device, requires_grad=True)
-    activation = outputs.detach(), by_row.detach(), layout.ends
+    activation = outputs.detach(), by_row.detach(), layout.ends.new_tensor([15])
     for op, arguments in [
         (ops._lay_out_picks, (slots, 4, 3, None, 3)),
         (ops._lay_out_and_record, (slots, 4, 4, None, None, True, slots.new_zeros(3, 4))),

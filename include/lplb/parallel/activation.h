@@ -3,9 +3,9 @@
 //
 // A row of `projected` holds the first product's result: `columns` vectors that go through SiLU,
 // and then as many that multiply those. An item is a row. The router's weight is applied here,
-// before the second product, so that backward does not need that product's result. Invariant: rows
-// from *last_end on are not read, since the grouped product leaves them unwritten. Their results
-// are zeros.
+// before the second product, so that backward does not need that product's result.
+//
+// Invariant: rows from *last_end on are neither read nor written, as in the grouped product.
 #pragma once
 
 #include "lplb/parallel/vectors.h"
@@ -23,14 +23,13 @@ struct Activate {
   using V = Vector<T, kSize>;
 
   int64_t items() const { return num_rows; }
+  LPLB_HOST_DEVICE int32_t used_items() const { return *last_end; }
 
   LPLB_HOST_DEVICE void operator()(int64_t row, int column) const {
-    V result{};
-    if (row < *last_end) {
-      const V left = projected[row][column], right = projected[row][columns + column];
-      const Wide<T> gate = gates[row];
-      for (int i = 0; i < kSize; ++i) result.set(i, left[i] * sigmoid(left[i]) * right[i] * gate);
-    }
+    const V left = projected[row][column], right = projected[row][columns + column];
+    const Wide<T> gate = gates[row];
+    V result;
+    for (int i = 0; i < kSize; ++i) result.set(i, left[i] * sigmoid(left[i]) * right[i] * gate);
     activated[row][column] = result;
   }
 
@@ -49,23 +48,22 @@ struct ActivateBackward {
   using V = Vector<T, kSize>;
 
   int64_t items() const { return forward.num_rows; }
+  LPLB_HOST_DEVICE int32_t used_items() const { return forward.used_items(); }
 
   LPLB_HOST_DEVICE Wide<T> operator()(int64_t row, int column) const {
-    V activated{}, d_left{}, d_right{};
+    V activated, d_left, d_right;
     Wide<T> d_gate = 0;
-    if (row < *forward.last_end) {
-      const V left = forward.projected[row][column];
-      const V right = forward.projected[row][columns + column];
-      const V gradient = d_activated[row][column];
-      const Wide<T> gate = forward.gates[row];
-      for (int i = 0; i < kSize; ++i) {
-        const Wide<T> logistic = sigmoid(left[i]), silu = left[i] * logistic;
-        const Wide<T> silu_slope = logistic + silu * (1 - logistic);
-        activated.set(i, silu * right[i] * gate);
-        d_left.set(i, gradient[i] * gate * right[i] * silu_slope);
-        d_right.set(i, gradient[i] * gate * silu);
-        d_gate += gradient[i] * silu * right[i];
-      }
+    const V left = forward.projected[row][column];
+    const V right = forward.projected[row][columns + column];
+    const V gradient = d_activated[row][column];
+    const Wide<T> gate = forward.gates[row];
+    for (int i = 0; i < kSize; ++i) {
+      const Wide<T> logistic = sigmoid(left[i]), silu = left[i] * logistic;
+      const Wide<T> silu_slope = logistic + silu * (1 - logistic);
+      activated.set(i, silu * right[i] * gate);
+      d_left.set(i, gradient[i] * gate * right[i] * silu_slope);
+      d_right.set(i, gradient[i] * gate * silu);
+      d_gate += gradient[i] * silu * right[i];
     }
     forward.activated[row][column] = activated;
     d_projected[row][column] = d_left;

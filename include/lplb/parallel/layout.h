@@ -10,9 +10,11 @@ constexpr int32_t kNoRow = -1;
 struct LayoutArguments {
   balance::Picks picks;  // their ids are slots
   int slots;
-  int slots_in_use;              // an id that is not below this gets kNoRow, and so does padding
-  int32_t* rows;                 // for each pick
-  int32_t* ends;                 // for each slot: where its rows end
+  int slots_in_use;  // an id that is not below this gets kNoRow, and so does padding
+  int32_t* rows;     // for each pick
+  int32_t* ends;     // for each slot: where its rows end
+  const int32_t*
+      starts;  // of each slot's rows, in the place of `ends`; else they follow each other
   balance::Recording recording;  // of the slots in use, where those are the experts in order
 };
 

@@ -44,9 +44,14 @@ class BlockLayout {
     const int64_t valid = params_.picks.valid_size(), begin = blockIdx.x * params_.stretch;
     const int64_t end = min(begin + params_.stretch, params_.picks.size());
     count(0, min(begin, valid), memory_.next_row);
-    count(begin, valid, memory_.later);
-    __syncthreads();
-    add_lower_slots();
+    if (params_.starts) {
+      for (int slot = threadIdx.x; slot < params_.slots; slot += kLayoutThreads)
+        atomicAdd(&memory_.next_row[slot], params_.starts[slot]);
+    } else {
+      count(begin, valid, memory_.later);
+      __syncthreads();
+      add_lower_slots();
+    }
     for (int64_t first = begin; first < end; first += kLayoutThreads) number(first, end, valid);
   }
 

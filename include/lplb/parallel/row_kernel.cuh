@@ -1,4 +1,4 @@
-// Runs a step of rows.h or activation.h over all of its items and columns.
+// Runs a step of rows.h, activation.h or pool.h over all of its items and columns.
 //
 // The steps only stream memory, so a thread takes one vector, and neighbouring threads take
 // neighbouring columns. A step that sums gets a block for each item instead.
@@ -28,39 +28,55 @@ struct RowParams {
 template <class Element, class Step>
 __global__ __launch_bounds__(kRowThreads) void row_kernel(
     const __grid_constant__ RowParams<Step> params) {
-  const uint32_t group = params.blocks_per_item.floor(blockIdx.x);
-  const uint32_t part = blockIdx.x - group * params.blocks_per_item.value();
-  const int64_t item = (int64_t(group) * kRowThreads + threadIdx.x) >> params.lane_bits;
-  const int column = part * kRowThreads + (threadIdx.x & ((1 << params.lane_bits) - 1));
   wait_for_previous_kernel();
   let_next_kernel_start();
-  if (item < params.items && column < params.step.columns) params.step(item, column);
+  const int64_t items = items_in_use(params.step, params.items);
+  for (uint32_t block = blockIdx.x; block <= kMaxBlocks; block += gridDim.x) {
+    const uint32_t group = params.blocks_per_item.floor(block);
+    const uint32_t part = block - group * params.blocks_per_item.value();
+    const int64_t item = (int64_t(group) * kRowThreads + threadIdx.x) >> params.lane_bits;
+    const int column = part * kRowThreads + (threadIdx.x & ((1 << params.lane_bits) - 1));
+    if (item >= items) return;
+    if (column < params.step.columns) params.step(item, column);
+    if constexpr (!Bounded<Step>) return;
+  }
 }
 
 template <class Element, class Step>
-__global__ __launch_bounds__(kRowThreads) void summing_kernel(const __grid_constant__ Step step) {
+__global__ __launch_bounds__(kRowThreads) void summing_kernel(
+    const __grid_constant__ RowParams<Step> params) {
   wait_for_previous_kernel();
   let_next_kernel_start();
-  Wide<Element> sum = 0;
-  for (int column = threadIdx.x; column < step.columns; column += blockDim.x)
-    sum += step(blockIdx.x, column);
-  reduce_block(Sum{}, &shared_memory(), blockDim.x / 32, sum);
-  if (threadIdx.x == 0) step.finish(blockIdx.x, sum);
+  const Step& step = params.step;
+  const int64_t items = items_in_use(step, params.items);
+  for (int64_t item = blockIdx.x; item < items; item += gridDim.x) {
+    Wide<Element> sum = 0;
+    for (int column = threadIdx.x; column < step.columns; column += blockDim.x)
+      sum += step(item, column);
+    reduce_block(Sum{}, &shared_memory(), blockDim.x / 32, sum);
+    if (threadIdx.x == 0) step.finish(item, sum);
+    __syncthreads();
+  }
 }
 
 template <class Step>
 cudaError_t launch_step(const Step& step, const Device& device, cudaStream_t stream) {
   using Element = typename Step::Element;
+  constexpr int kMostBlocksPerMultiprocessor = 128;
   const int columns = max(step.columns, 1), lanes = min(columns, kRowThreads);
+  const int lane_bits = bit_width(unsigned(lanes - 1));
+  const int blocks_per_item = ceil_div(columns, kRowThreads);
+  const RowParams<Step> params{step, step.items(), lane_bits, Divisor(blocks_per_item)};
+  int64_t blocks = params.items;
+  if (!Summing<Step>) blocks = ceil_div(blocks, kRowThreads >> lane_bits) * blocks_per_item;
+  if (blocks > kMaxBlocks) return cudaErrorInvalidConfiguration;
+  // Blocks that find nothing to do still take time to start. So these are fewer, and loop.
+  if (Bounded<Step>)
+    blocks = min<int64_t>(blocks, device.multiprocessors * kMostBlocksPerMultiprocessor);
   if constexpr (Summing<Step>) {
-    const Grid grid{step.items(), round_up(lanes, 32), kRowThreads / 32 * sizeof(Wide<Element>)};
-    return lplb::launch<summing_kernel<Element, Step>>(grid, device, stream, step);
+    const Grid grid{blocks, round_up(lanes, 32), kRowThreads / 32 * sizeof(Wide<Element>)};
+    return lplb::launch<summing_kernel<Element, Step>>(grid, device, stream, params);
   } else {
-    const int lane_bits = bit_width(unsigned(lanes - 1));
-    const int blocks_per_item = ceil_div(columns, kRowThreads);
-    const int64_t blocks = ceil_div(step.items(), kRowThreads >> lane_bits) * blocks_per_item;
-    if (blocks > kMaxBlocks) return cudaErrorInvalidConfiguration;
-    const RowParams<Step> params{step, step.items(), lane_bits, Divisor(blocks_per_item)};
     return lplb::launch<row_kernel<Element, Step>>({blocks, kRowThreads, 0}, device, stream,
                                                    params);
   }

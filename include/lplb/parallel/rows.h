@@ -24,8 +24,9 @@ struct PickRows {
   LPLB_HOST_DEVICE int32_t of_token(int64_t token, int k) const {
     return k < top_k ? of_pick(token * top_k + k) : kNoRow;
   }
-  // The rows from here on belong to no pick.
-  LPLB_HOST_DEVICE int64_t used_rows() const { return max(*last_end, 0); }
+  // The rows from here on belong to no pick. Among peers there is no `last_end`, and none is
+  // cleared.
+  LPLB_HOST_DEVICE int64_t used_rows() const { return last_end ? max(*last_end, 0) : num_rows; }
 
   const int32_t *rows, *last_end;
   int64_t tokens, num_rows;
@@ -38,12 +39,11 @@ struct GateCopy {
   // A pick of -1 gives 0.
   LPLB_HOST_DEVICE void move(int64_t pick, int64_t row) const {
     LPLB_ROLLED
-    for (int i = 0; i < words; ++i)
-      by_row[row * words + i] = pick < 0 ? 0 : by_pick[pick * words + i];
+    for (int i = 0; i < words; ++i) by_row[row][i] = pick < 0 ? 0 : by_pick[pick * words + i];
   }
 
   const uint16_t* by_pick;
-  uint16_t* by_row;
+  SpreadRows<uint16_t> by_row;
   int words;  // of one weight; 0 for no copy
 };
 
@@ -54,7 +54,9 @@ struct Scatter {
   using V = Vector<T, kSize>;
 
   LPLB_HOST_DEVICE int share() const { return max(picks.top_k, 1); }
-  int64_t items() const { return max(picks.tokens, ceil_div(picks.num_rows, int64_t(share()))); }
+  int64_t items() const {
+    return max(picks.tokens, picks.last_end ? ceil_div(picks.num_rows, int64_t(share())) : 0);
+  }
 
   LPLB_HOST_DEVICE void operator()(int64_t token, int column) const {
     const int64_t first_unused = max(token * share(), picks.used_rows());
@@ -85,7 +87,7 @@ struct Scatter {
   int columns;
   PickRows picks;
   Rows<const V> x;
-  Rows<V> scattered;
+  SpreadRows<V> scattered;
   GateCopy gates;
 };
 
@@ -123,7 +125,7 @@ struct Combine {
 
   int columns;
   PickRows picks;
-  Rows<const V> outputs;
+  SpreadRows<const V> outputs;
   Gates<T> gates;
   Rows<V> y;
 };

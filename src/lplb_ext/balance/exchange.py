@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lplb_ext import _symmetric
 from lplb_ext._checks import check_int, check_number
-from lplb_ext._collectives import all_gather_object
 from lplb_ext.balance.ops import PEERS, WITH_CHECKSUMS
 
 # Newer releases of torch warn about the older name.
@@ -74,12 +74,9 @@ class PeerExchange(Exchange):
         self, group: "dist.ProcessGroup", experts: int, device: torch.device, timeout: float
     ) -> None:
         super().__init__(group)
-        if not torch.cuda.is_available():
-            raise RuntimeError('exchange="peer" needs a GPU, but torch sees none')
-        index = device.index if device.type == "cuda" else None
-        index = torch.cuda.current_device() if index is None else index
-        inbox, self._addresses, _ = _shared_inboxes(group, experts, index)
-        self._own_inbox, self._timeout_ms = inbox.data_ptr(), round(1000 * timeout)
+        inbox = _shared_inboxes(group, experts, _symmetric.gpu_for(device, "exchange"))
+        self._addresses, self._own_inbox = inbox.addresses, inbox.own.data_ptr()
+        self._timeout_ms = round(1000 * timeout)
 
     def start(self, count: Callable[[], Tensor]) -> Counts:
         return Counts(self._addresses, PEERS, self._own_inbox, self._timeout_ms)
@@ -91,27 +88,9 @@ def inbox_words(ranks: int, experts: int) -> int:
 
 # Never dropped: a captured graph may still use them, and ranks would not drop theirs together.
 @functools.cache
-def _shared_inboxes(
-    group: "dist.ProcessGroup", experts: int, gpu: int
-) -> tuple[Tensor, Tensor, object]:
-    """This rank's inbox, the addresses of all, and what keeps those mapped."""
-    from torch.distributed import _symmetric_memory  # it takes a while to import
-
-    device, words = torch.device("cuda", gpu), inbox_words(dist.get_world_size(group), experts)
-    try:
-        inbox = _symmetric_memory.empty(words, dtype=torch.int32, device=device).zero_()
-        torch.cuda.synchronize(device)  # a peer may write as soon as it has the address
-        handle = _symmetric_memory.rendezvous(inbox, group)
-    except RuntimeError as error:
-        raise RuntimeError(
-            f'exchange="peer" needs GPUs that can map each other\'s memory: {error}'
-        ) from error
-    if not all(handle.buffer_ptrs):  # null for a rank on another node
-        raise RuntimeError('exchange="peer" cannot reach the memory of every rank in the group')
-    # torch may put an inbox anywhere in a larger buffer.
-    offsets = all_gather_object(inbox.data_ptr() - handle.buffer_ptrs[handle.rank], group, device)
-    addresses = [start + offset for start, offset in zip(handle.buffer_ptrs, offsets, strict=True)]
-    return inbox, torch.tensor(addresses, device=device), handle
+def _shared_inboxes(group: "dist.ProcessGroup", experts: int, gpu: torch.device) -> _symmetric.Area:
+    words = inbox_words(dist.get_world_size(group), experts)
+    return _symmetric.allocate(group, words * torch.int32.itemsize, gpu, "exchange")
 
 
 def check_exchange(kind: str, group: "dist.ProcessGroup | None", timeout: float) -> None:

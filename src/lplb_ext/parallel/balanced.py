@@ -7,14 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._compile import _disable_dynamo  # the public one imports dynamo at once
-from torch.utils._python_dispatch import _disable_current_modes
 
 from lplb_ext._checks import check_int
 from lplb_ext._collectives import Group
 from lplb_ext.balance.balancer import Balancer, NumValid
 from lplb_ext.balance.checks import EMPTY_SLOT, MAX_COUNT, MAX_EXPERTS, MAX_SLOTS
-from lplb_ext.parallel.agreement import next_layer_number
-from lplb_ext.parallel.core import Batch, Layer
+from lplb_ext.parallel.core import Batch, Layer, unseen_by_checkpointing
 from lplb_ext.parallel.transfers import Placement
 from lplb_ext.parallel.transport.base import Weights
 
@@ -41,7 +39,8 @@ class BalancedExperts(Layer):
         ranks_per_node: A copy stays within a run of this many ranks.
         max_tokens: The most tokens that a rank will bring. With it, rows of zeros may follow the
             last end in `compute`'s x, and one rank never waits for the host.
-        transport: "collective" is torch.distributed's all-to-all.
+        transport: "collective" is torch.distributed's all-to-all. "peer" goes through symmetric
+            memory, inside one NVLink domain, and never waits for the host. It needs `max_tokens`.
     """
 
     def __init__(
@@ -73,13 +72,17 @@ class BalancedExperts(Layer):
         check_int("min_tokens", min_tokens, 0, MAX_COUNT)
         self.spare, self.min_tokens = int(spare) if ranks > 1 else 0, int(min_tokens)
 
+        group = group if ranks > 1 else None
+        self._join(group, torch.device("cpu"))
+        has_gpu_peers = self._peers is not None and self._peers.device.type == "cuda"
         with torch.device("cpu"):  # also for a model that is made on the meta device
             home = torch.arange(num_experts).view(ranks, -1)
             phy2log = torch.nn.functional.pad(home, (0, self.spare), value=EMPTY_SLOT).flatten()
             balancer = Balancer(
                 phy2log,
                 ranks,
-                exchange_group=group if ranks > 1 else None,
+                exchange_group=group,
+                exchange="peer" if has_gpu_peers else "collective",
                 tile=tile,
                 fill_empty=self.spare > 0,
                 target_imbalance=target_imbalance,
@@ -89,7 +92,9 @@ class BalancedExperts(Layer):
         # It is no child module, so that no loader or wrapper can touch its placement.
         vars(self)["balancer"] = balancer
         self._phy2log: list[int] = phy2log.tolist()
-        self._number = next_layer_number(balancer.exchange_group)
+        self._size_buffers()
+        if self._peers is not None:  # so that the first call can be compiled
+            self._move_balancer(self._peers.device)
 
     def forward(
         self,
@@ -127,8 +132,7 @@ class BalancedExperts(Layer):
 
     @_disable_dynamo
     def _move_balancer(self, device: torch.device) -> None:
-        # Selective checkpointing must not see these ops, since its second pass will lack them.
-        with _disable_current_modes(), torch.inference_mode(False):
+        with unseen_by_checkpointing(), torch.inference_mode(False):
             self.balancer.to(device)
 
     def _own_weights(self, batch: Batch) -> Weights:

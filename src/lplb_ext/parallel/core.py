@@ -1,27 +1,39 @@
 """One batch's way through a layer, which `BalancedExperts` and `ExpertParallel` share.
 
-route → layout → scatter → experts → combine
-slots   each pick's row   rows by slot   y
+The steps are route, layout, scatter, experts and combine. A transport moves the rows.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo  # the public one imports dynamo at once
+from torch.utils._python_dispatch import _disable_current_modes
 
 from lplb_ext._checks import check_int
+from lplb_ext._collectives import Group, all_gather_object
 from lplb_ext.balance.balancer import Balancer, NumValid
 from lplb_ext.balance.checks import MAX_COUNT
 from lplb_ext.parallel import agreement
+from lplb_ext.parallel.fused import run_fused
 from lplb_ext.parallel.layout import Layout
-from lplb_ext.parallel.swiglu import RenamedSwiGLU, checked_operands, is_swiglu, run_fused
+from lplb_ext.parallel.swiglu import RenamedSwiGLU, checked_operands, is_swiglu
 from lplb_ext.parallel.transfers import Placement, Ranks
-from lplb_ext.parallel.transport.base import Transport, Weights
+from lplb_ext.parallel.transport.base import Weights
 from lplb_ext.parallel.transport.collective import CollectiveTransport, Sizes
 from lplb_ext.parallel.transport.local import LocalTransport
+from lplb_ext.parallel.transport.peer_layer import PeerBatch, Peers
+from lplb_ext.parallel.transport.peer_memory import memory_of
+
+
+@contextmanager
+def unseen_by_checkpointing() -> Iterator[None]:
+    """For work that only a first call does. Selective checkpointing needs the same ops twice."""
+    with _disable_current_modes():
+        yield
 
 
 class Batch(NamedTuple):
@@ -47,10 +59,24 @@ class Layer(nn.Module, ABC):
             raise TypeError(f"compute is a {type(compute).__name__}, but needs to be callable")
         if max_tokens is not None:
             check_int("max_tokens", max_tokens, 1, MAX_COUNT)
-        if transport != "collective":
-            raise ValueError(f'transport is {transport!r}, but needs to be "collective"')
+        if transport not in ("collective", "peer"):
+            raise ValueError(f'transport is {transport!r}, but needs to be "collective" or "peer"')
+        if transport == "peer" and max_tokens is None:
+            raise ValueError('transport is "peer", but that needs max_tokens to size its buffers')
         self.compute, self.max_tokens, self.transport = compute, max_tokens, transport
         self._number = 0  # among the layers of its group
+        self._peers: Peers | None = None
+        self._has_compared_calls = False
+
+    def _join(self, group: Group, device: torch.device) -> None:
+        """Once the arguments have been checked. With peers, all members do it together."""
+        self._number = agreement.next_layer_number(group)
+        if self.transport == "peer" and group is not None and self.max_tokens is not None:
+            self._peers = Peers(memory_of(group, device), self._number, self.max_tokens)
+
+    def _size_buffers(self) -> None:
+        if self._peers is not None:
+            self._peers.size_for(self.balancer, self._home())
 
     @abstractmethod
     def _home(self) -> Placement:
@@ -66,6 +92,8 @@ class Layer(nn.Module, ABC):
 
     def _run(self, batch: Batch) -> Tensor:
         balancer = self.balancer
+        if self._peers is not None:
+            return self._run_among_peers(self._peers, batch)
         if balancer.num_ranks > 1:
             y: Tensor = self._run_across_ranks(batch)
             return y
@@ -100,10 +128,36 @@ class Layer(nn.Module, ABC):
         transport = CollectiveTransport(route, sizes, ranks, self._home(), own_slots)
         return self._run_experts(transport, batch)
 
-    def _run_experts(self, transport: Transport, batch: Batch) -> Tensor:
-        if is_swiglu(self.compute):
-            return run_fused(transport, batch.x, batch.gates, batch.weights)
-        return transport.run(self._call_compute, batch.x, batch.gates, batch.weights)
+    def _run_among_peers(self, peers: Peers, batch: Batch) -> Tensor:
+        if not torch.compiler.is_compiling() and not self._has_compared_calls:
+            self._compare_calls(batch, peers.device)
+        batch = self._checked(batch)
+        route = self.balancer.route(batch.topk_ids, batch.num_valid)
+        own_slots = next(iter(batch.weights.values())).shape[0]
+        return self._run_experts(peers.plan(self.balancer, route, own_slots), batch)
+
+    def _compare_calls(self, batch: Batch, device: torch.device) -> None:
+        """On the host, for a clear error in the first call. Later, the barriers compare them."""
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return
+        call: agreement.Call | str
+        with unseen_by_checkpointing():
+            try:
+                call = {**self._describe(self._checked(batch)), "max_tokens": self.max_tokens}
+            except (ValueError, TypeError, RuntimeError) as error:
+                call = str(error)
+            agreement.check_alike(all_gather_object(call, self.balancer.exchange_group, device))
+        self._has_compared_calls = True
+
+    def _run_experts(
+        self, transport: LocalTransport | CollectiveTransport | PeerBatch, batch: Batch
+    ) -> Tensor:
+        x, _, gates, weights, _ = batch
+        if not is_swiglu(self.compute):
+            return transport.run(self._call_compute, x, gates, weights)
+        if isinstance(transport, PeerBatch):
+            return transport.run_fused(x, gates, weights["gate_up"], weights["down"])
+        return run_fused(transport, x, gates, weights["gate_up"], weights["down"])
 
     def _call_compute(self, rows: Tensor, ends: Tensor, weights: Weights) -> Tensor:
         is_idle = rows.shape[0] == 0

@@ -1,27 +1,14 @@
-"""The built-in gated experts, and the layer's fused form of them.
-
-    projected = rows @ gate_up.T                 (rows, 2 * inner)
-    activated = silu(left) * right * gate        (rows, inner), from the halves of `projected`
-    y = each token's sum of activated @ down.T
-
-The router's weight, `gate`, goes in before the second product. So backward needs neither that
-product's result nor `activated`. It keeps x and `projected`, and scatters x once more.
-"""
+"""The built-in gated experts. fused.py has the form in which a layer runs them."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-import lplb_ext.parallel.ops  # noqa: F401 (it defines the ops)
-from lplb_ext._library import Context
-from lplb_ext.parallel.products import linear, weight_gradient
-from lplb_ext.parallel.transport.base import Parts, Transport, Weights
+from lplb_ext.parallel.products import linear
+from lplb_ext.parallel.transport.base import Weights
 
 _DTYPES = torch.bfloat16, torch.float16, torch.float32, torch.float64
-_activate = torch.ops.lplb._activate_rows.default
-_activate_backward = torch.ops.lplb._activate_rows_backward.default
 
 
 def swiglu(x: Tensor, ends: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
@@ -92,70 +79,3 @@ def checked_operands(x: Tensor, weights: Weights) -> tuple[Tensor, Weights]:
             "all bfloat16, float16, float32 or float64"
         )
     return x, {"gate_up": gate_up, "down": down}
-
-
-def run_fused(transport: Transport, x: Tensor, gates: Tensor, weights: Weights) -> Tensor:
-    """The layer's output, for operands from `checked_operands`."""
-    operands = transport, x, gates, weights["gate_up"], weights["down"]
-    if not torch.is_grad_enabled():
-        return _forward(*operands)[0]
-    y: Tensor = _Fused.apply(*operands)  # type: ignore[no-untyped-call]
-    return y
-
-
-def _forward(
-    transport: Transport, x: Tensor, gates: Tensor, gate_up: Tensor, down: Tensor
-) -> tuple[Tensor, Parts, Parts]:
-    """y, and each part's gates and `projected`."""
-    ends = transport.ends
-    rows, gates_by_row = transport.scatter_with_gates(x, gates)
-    projected = list(map(linear, rows, transport.weights_by_part(gate_up), ends))
-    del rows  # before the outputs are made, which are as large
-    activated = map(_activate, projected, gates_by_row, ends)
-    outputs = list(map(linear, activated, transport.weights_by_part(down), ends))
-    return transport.combine(outputs), gates_by_row, projected
-
-
-class _Fused(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Context, transport: Transport, x: Tensor, gates: Tensor, gate_up: Tensor, down: Tensor
-    ) -> Tensor:
-        y, gates_by_row, projected = _forward(transport, x, gates, gate_up, down)
-        ctx.transport = transport
-        ctx.save_for_backward(x, gate_up, down, *gates_by_row, *projected)
-        return y
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Context, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        transport, ends = ctx.transport, ctx.transport.ends
-        x, gate_up, down, *by_part = ctx.saved_tensors
-        gates, projected = by_part[: len(ends)], by_part[len(ends) :]
-        _, needs_x, needs_gates, needs_gate_up, needs_down = ctx.needs_input_grad
-        if transport.copies is not None:  # the other ranks' tokens may need them
-            needs_x = needs_gates = True
-        d_x = d_gates = d_gate_up = d_down = None
-
-        d_outputs = transport.scatter(d_y)
-        d_activated = map(_input_gradient, d_outputs, transport.weights_by_part(down), ends)
-        activated, d_projected, d_gates_by_row = zip(
-            *map(_activate_backward, d_activated, projected, gates, ends), strict=True
-        )
-        if needs_down:
-            by_part = list(map(weight_gradient, d_outputs, activated, ends))
-            d_down = transport.gradient_at_home(by_part)
-        del d_outputs, d_activated, activated  # before the next buffer of rows is made
-        if needs_gate_up:
-            by_part = list(map(weight_gradient, d_projected, transport.scatter(x), ends))
-            d_gate_up = transport.gradient_at_home(by_part)
-        if needs_x:
-            d_rows = map(_input_gradient, d_projected, transport.weights_by_part(gate_up), ends)
-            d_x = transport.combine(list(d_rows))
-        if needs_gates:
-            d_gates = transport.gather_gates(d_gates_by_row)
-        return None, d_x, d_gates, d_gate_up, d_down
-
-
-def _input_gradient(d_product: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    return linear(d_product, weight.mT, ends)

@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 
 from lplb_ext._checks import check_int
 from lplb_ext.balance.balancer import Balancer, NumValid
-from lplb_ext.parallel.agreement import next_layer_number
 from lplb_ext.parallel.core import Batch, Layer
 from lplb_ext.parallel.owner import checkpoints, moves
 from lplb_ext.parallel.owner.averages import Lineage
@@ -18,7 +17,7 @@ from lplb_ext.parallel.owner.gradients import Gradients
 from lplb_ext.parallel.owner.guards import Guard
 from lplb_ext.parallel.owner.weights import SlotWeights
 from lplb_ext.parallel.transfers import Placement
-from lplb_ext.parallel.transport.base import Transport, Weights
+from lplb_ext.parallel.transport.base import Weights
 
 _PLACEMENT = "balancer.phy2log"
 
@@ -63,7 +62,8 @@ class ExpertParallel(Layer):
         self._gradients = Gradients(self._slots)
         self._lineage = Lineage(self._slots)
         self._guard = Guard(self, [self._gradients])
-        self._number = next_layer_number(self._slots.ranks.group)
+        self._join(self._slots.ranks.group, self._slots.device)
+        self._size_buffers()
 
     def forward(
         self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, num_valid: NumValid = None
@@ -100,6 +100,7 @@ class ExpertParallel(Layer):
         self._lineage.check()
         changed = moves.move(self._gradients, phy2log, optimizer)
         self._lineage.after_move()
+        self._size_buffers()
         return changed
 
     def gather_weights(self, rank: int | None = None) -> dict[str, Tensor]:
@@ -141,7 +142,7 @@ class ExpertParallel(Layer):
             self._check_slots()
         return batch.weights
 
-    def _run_experts(self, transport: Transport, batch: Batch) -> Tensor:
+    def _run_experts(self, transport: Any, batch: Batch) -> Tensor:
         y = super()._run_experts(transport, batch)
         if y.requires_grad and not torch.compiler.is_compiling():
             y.register_hook(partial(self._before_backward, self._slots.phy2log))

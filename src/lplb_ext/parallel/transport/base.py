@@ -1,11 +1,9 @@
 """What a layer needs of a transport."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from torch import Tensor
-
-from lplb_ext.parallel.copies import Copies
 
 Parts = Sequence[Tensor]
 Weights = Mapping[str, Tensor]
@@ -17,18 +15,12 @@ class Transport(ABC):
     """One batch's way to the experts and back. All ranks call its methods in the same order.
 
     A rank's rows come in one or two parts: those of its own experts, and then those of its copies.
+    The methods have no gradient. Each transport's `run` adds that, for any experts.
     """
 
     ends: Parts
     """For each part."""
-    copies: Copies | None = None
-    """None on one rank."""
-
-    @abstractmethod
-    def run(self, experts: Experts, x: Tensor, gates: Tensor, weights: Weights) -> Tensor:
-        """The layer's output for any experts, with gradients."""
-
-    # The methods below have no gradient. They serve experts that bring their own backward.
+    spans_ranks: bool
 
     @abstractmethod
     def scatter(self, x: Tensor) -> Parts:
@@ -46,15 +38,10 @@ class Transport(ABC):
     def gather_gates(self, parts: Parts) -> Tensor:
         """From each part's (rows, 1) to (tokens, k). A pick with no row gets 0."""
 
-    def weights_by_part(self, weight: Tensor) -> Parts:
-        """This rank's own weight, and its copies if it has any."""
-        if self.copies is None:
-            return [weight]
-        return [weight, self.copies.fetch(weight)][: len(self.ends)]
+    @abstractmethod
+    def fetch(self, weights: Parts) -> Iterable[Parts]:
+        """Each part's weights: these, and then the copies. Only reaching those waits for them."""
 
+    @abstractmethod
     def gradient_at_home(self, by_part: Parts) -> Tensor:
-        """The way back. It adds to the first part in place."""
-        own, *of_copies = by_part
-        if self.copies is not None:
-            self.copies.return_gradients(of_copies[0] if of_copies else own[:0], own)
-        return own
+        """Of one weight, once its copies are no longer needed. It adds to the first part."""

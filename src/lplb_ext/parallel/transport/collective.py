@@ -8,7 +8,7 @@ each direction is one node of autograd's graph, and the way back depends on the 
 where the experts ignore their input.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -44,7 +44,7 @@ class Sizes(NamedTuple):
 class CollectiveTransport(Transport):
     """`home` is the placement of the weights, which have a row for the first `own_slots` slots."""
 
-    copies: Copies
+    spans_ranks = True
 
     def __init__(
         self, route: Route, sizes: Sizes, ranks: Ranks, home: Placement, own_slots: int
@@ -93,6 +93,14 @@ class CollectiveTransport(Transport):
     def gather_gates(self, parts: Parts) -> Tensor:
         by_pick = self._layout.by_pick().combine(self.bring_back(_joined(parts)))
         return by_pick.view(self._layout.rows.shape)
+
+    def fetch(self, weights: Parts) -> Iterable[Parts]:
+        return [weights, [self.copies.fetch(weight) for weight in weights]][: len(self.ends)]
+
+    def gradient_at_home(self, by_part: Parts) -> Tensor:
+        own, *of_copies = by_part
+        self.copies.return_gradients(of_copies[0] if of_copies else own[:0], own)
+        return own
 
     def send(self, outgoing: Tensor) -> Tensor:
         """From the rows of this rank's picks to the rows that it computes."""

@@ -1,5 +1,7 @@
 """One rank: the rows stay where scatter puts them."""
 
+from collections.abc import Iterable
+
 from torch import Tensor
 
 from lplb_ext.parallel.layout import Layout
@@ -8,6 +10,8 @@ from lplb_ext.parallel.transport.base import Experts, Parts, Transport, Weights
 
 class LocalTransport(Transport):
     """`num_rows` may be more than the picks need, so that the host need not know how many do."""
+
+    spans_ranks = False
 
     def __init__(self, layout: Layout, num_rows: int) -> None:
         self._layout, self._num_rows = layout, num_rows
@@ -29,3 +33,9 @@ class LocalTransport(Transport):
 
     def gather_gates(self, parts: Parts) -> Tensor:
         return self._layout.by_pick().combine(parts[0]).view(self._layout.rows.shape)
+
+    def fetch(self, weights: Parts) -> Iterable[Parts]:
+        return [weights]
+
+    def gradient_at_home(self, by_part: Parts) -> Tensor:
+        return by_part[0]

@@ -1,0 +1,138 @@
+"""Ranks of one NVLink domain: each writes its rows straight to their places on the others.
+
+Every shape is fixed, and the host reads nothing. include/lplb/parallel/peers.h has the protocol,
+whose rules on barriers this file keeps.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lplb_ext.parallel.layout import widened
+from lplb_ext.parallel.transport.base import Parts, Transport
+from lplb_ext.parallel.transport.peer_kernels import kernels
+from lplb_ext.parallel.transport.peer_memory import PeerMemory
+
+
+class Plan(NamedTuple):
+    """Where one batch's rows and copies go. None of it is shared memory."""
+
+    rows: Tensor  # (tokens, k), numbered over all ranks' buffers
+    lent: Tensor  # (own slots, ranks): where in that rank's pool the slot has a copy, or -1
+    home_ends: Tensor
+    copy_ends: Tensor  # for each place in the pool; there may be none
+    layer: Tensor  # its number
+
+
+class PeerTransport(Transport):
+    """For one pass, in a `with` block. Each part has `capacity` rows.
+
+    The rows and copies that it gives are views of shared memory, and last until its next transfer.
+    """
+
+    spans_ranks = True
+
+    def __init__(self, memory: PeerMemory, plan: Plan, capacity: int) -> None:
+        self._memory, self._plan, self._capacity = memory, plan, capacity
+        self.ends = [ends for ends in (plan.home_ends, plan.copy_ends) if len(ends)]
+        self._has_scattered = False  # since the last combine
+
+    def __enter__(self) -> "PeerTransport":
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        # The next pass may be any other, or a graph's replay. So each ends as if with a combine.
+        if self._has_scattered and error_type is None:
+            self._barrier("end")
+
+    def scatter(self, x: Tensor) -> Parts:
+        return self._scatter(x, None, None)
+
+    def scatter_with_gates(self, x: Tensor, gates: Tensor) -> tuple[Parts, Parts]:
+        gates = widened(gates, x.dtype)  # so that all ranks send the same dtype
+        by_row, addresses = self._rows_area("gates", 1, gates.dtype)
+        rows = self._scatter(x, gates, addresses)
+        # Backward keeps the gates, so they are copied before a peer can write the next ones.
+        return rows, [part.clone() for part in by_row.split(self._capacity)]
+
+    def combine(self, parts: Parts, gates: Tensor | None = None) -> Tensor:
+        return self._combine(parts, self._plan.rows, gates)
+
+    def gather_gates(self, parts: Parts) -> Tensor:
+        rows = self._plan.rows
+        return self._combine(parts, rows.view(-1, 1), None).view(rows.shape)
+
+    def fetch(self, weights: Parts) -> Iterable[Parts]:
+        if len(self.ends) == 1:
+            return [weights]
+        # A transposed weight travels as it lies in memory, so that it is not copied first.
+        flipped = [w.dim() > 2 and not w.is_contiguous() and w.mT.is_contiguous() for w in weights]
+        sent = [
+            (w.mT if flips else w).contiguous() for w, flips in zip(weights, flipped, strict=True)
+        ]
+        pools = [self._pool(index, weight) for index, weight in enumerate(sent)]
+        doing = "fetch", [(weight.shape, weight.dtype) for weight in sent], flipped
+        with self._memory.on_side_stream():
+            self._memory.barrier(self._plan.layer, *doing, on_side=True)
+            for weight, (_, addresses) in zip(sent, pools, strict=True):
+                kernels._push_copies(_by_slot(weight), self._plan.lent, addresses)
+            self._memory.barrier(self._plan.layer, *doing, on_side=True)
+
+        def by_part(being_read: Parts) -> Iterator[Parts]:
+            yield weights
+            self._memory.wait_for_side_stream()
+            yield [own.mT if flips else own for (own, _), flips in zip(pools, flipped, strict=True)]
+
+        return by_part(sent)
+
+    def gradient_at_home(self, by_part: Parts) -> Tensor:
+        own, *of_copies = by_part
+        if of_copies:
+            pool, addresses = self._pool(0, own)
+            self._barrier("gradients", own.shape, own.dtype)
+            copy_slots_in_use(pool, of_copies[0], self._plan.copy_ends)
+            self._barrier("gradients", own.shape, own.dtype)
+            kernels._add_gradients_of_copies(_by_slot(own), self._plan.lent, addresses)
+        return own
+
+    def _scatter(self, x: Tensor, gates: Tensor | None, gate_addresses: Tensor | None) -> Parts:
+        own, addresses = self._rows_area("in", x.shape[1], x.dtype)
+        if self._has_scattered:
+            self._barrier("scatter again")
+        kernels._scatter_to_peers(x, self._plan.rows, own, addresses, gates, gate_addresses)
+        self._barrier("scatter", own.shape, own.dtype, gates is None)
+        self._has_scattered = True
+        return own.split_with_sizes([self._capacity] * len(self.ends))
+
+    def _combine(self, parts: Parts, rows: Tensor, gates: Tensor | None) -> Tensor:
+        own, addresses = self._rows_area("out", parts[0].shape[1], parts[0].dtype)
+        if not self._has_scattered:
+            self._barrier("combine again")
+        # torch's products cannot write to given memory, so their results are copied there.
+        for target, part, ends in zip(own.split(self._capacity), parts, self.ends, strict=True):
+            kernels._copy_in_use(target, part, ends, False)
+        self._barrier("combine", own.shape, own.dtype)
+        self._has_scattered = False
+        y: Tensor = kernels._combine_from_peers(own, addresses, rows, gates)
+        return y
+
+    def _rows_area(self, name: str, width: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        return self._memory.area(name, [self._capacity * len(self.ends), width], dtype)
+
+    def _pool(self, index: int, weight: Tensor) -> tuple[Tensor, Tensor]:
+        shape = [len(self._plan.copy_ends), *weight.shape[1:]]
+        return self._memory.area(f"pool {index}", shape, weight.dtype)
+
+    def _barrier(self, *doing: object) -> None:
+        self._memory.barrier(self._plan.layer, *doing)
+
+
+def copy_slots_in_use(target: Tensor, source: Tensor, ends: Tensor) -> None:
+    kernels._copy_in_use(_by_slot(target), _by_slot(source), ends, True)
+
+
+def _by_slot(weight: Tensor) -> Tensor:
+    return weight.reshape(len(weight), math.prod(weight.shape[1:]))
