@@ -47,6 +47,7 @@ bench: install $(VENV)/.cudss
 	$(BIN)/python -m benchmarks.cold $(DATA_OPTION)
 	$(BIN)/python -m benchmarks.placement $(DATA_OPTION)
 	$(BIN)/python -m benchmarks.parallel
+	$(BIN)/python -m benchmarks.step_model
 	$(BIN)/python -m benchmarks.dense
 	$(BIN)/python -m benchmarks.solve_lp $(DATA_OPTION)
 	$(BIN)/python -m benchmarks.float32 $(DATA_OPTION)

@@ -12,8 +12,8 @@ from benchmarks.layer import as_tensors
 from benchmarks.measure import data_folder, print_table
 from lplb_ext import Balancer
 from lplb_ext.balance.splits import exact_quotas, imbalance
-from tests.judge.copies import fill_greedily, least_imbalance
-from tests.judge.loads import Case, trace_batches, unplaced_layers, with_empty_slots
+from tests.judge.copies import copies_sent, fill_from_one_giver, fill_greedily, least_imbalance
+from tests.judge.loads import EXPERTS, Case, trace_batches, unplaced_layers, with_empty_slots
 
 SETUPS = (8, 1), (8, 2), (32, 1), (32, 2), (64, 1), (64, 2), (128, 1)  # ranks, empty slots a rank
 
@@ -69,8 +69,23 @@ def time_routes(data: Path | None) -> None:
     )
 
 
+def roomy_row(data: Path | None, ranks: int) -> list[object]:
+    """With as many empty slots as home ones."""
+    cases = unplaced_layers(data, ranks, EXPERTS // ranks)
+    cells: list[object] = [ranks]
+    for method in fill_from_one_giver, fill, partial(fill, target_imbalance=1.05):
+        sent = np.array([copies_sent(case, method(case)) for case in cases])
+        cells.append(f"{sent.sum(1).mean():.1f}; {sent.max(1).mean():.1f}")
+    for target in (1, 1.05) if torch.cuda.is_available() else ():
+        options = {"fill_empty": True, "target_imbalance": target}
+        cells.append(mean_and_worst(partial(route, tokens=4096, whole=True, **options), cases))
+    return cells
+
+
 def main() -> None:
     data = data_folder(__doc__)
+    header = ["ranks", "Megatron's method", "ours", "target 1.05", "route", "route, target 1.05"]
+    print_table(header, (roomy_row(data, ranks) for ranks in (8, 16, 32, 64, 128)))
     if torch.cuda.is_available():
         time_routes(data)
     print_table(

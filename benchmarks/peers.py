@@ -1,7 +1,9 @@
-"""What the exchange through peer memory adds to a route. The ranks are streams on one GPU."""
+"""What peer memory adds to a route, and to scatter and combine. Ranks are streams on one GPU."""
 
 import os
 import statistics
+from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
@@ -9,8 +11,11 @@ import torch
 from benchmarks.balance import batch
 from benchmarks.measure import Call, data_folder, print_table
 from lplb_ext import Balancer
+from lplb_ext.parallel.layout import Layout
+from lplb_ext.parallel.transport.peer import PeerTransport, Plan
 from tests.balance.peers import LocalPeers
-from tests.judge.loads import EXPERTS, TOP_K, Case, on_our_placement
+from tests.judge.loads import EXPERTS, TOP_K, Case, on_our_placement, with_empty_slots
+from tests.parallel.shared_memory import StreamsAsRanks
 
 CALLS, TOKENS = 100, 128
 
@@ -63,6 +68,39 @@ def both_us(case: Case, peers: LocalPeers) -> tuple[float, float]:
     return tuple(together_us(peers, [*map(w, range(case.ranks))]) for w in (alone, exchanging))
 
 
+@torch.no_grad()
+def rows_us(ranks: int, hidden: int) -> tuple[float, float]:
+    """A scatter and a combine: on each rank alone, and among peers with their barriers."""
+    peers, own = StreamsAsRanks(ranks, EXPERTS), EXPERTS // ranks
+    home = with_empty_slots(np.zeros(EXPERTS), ranks, own).phy2log.tolist()
+    ids = torch.rand(ranks, TOKENS, EXPERTS, device="cuda").topk(TOP_K).indices
+    counts = torch.stack([own_ids.flatten().bincount(minlength=EXPERTS) for own_ids in ids]).int()
+    x = torch.randn(ranks, TOKENS, hidden, dtype=torch.bfloat16, device="cuda")
+    layers = [peers.layer(home, rank, TOKENS) for rank in range(ranks)]
+    batches = {}
+
+    def plan(rank: int) -> None:
+        batches[rank] = layers[rank](ids[rank], counts)
+
+    def among_peers(rank: int) -> None:
+        plan, _, capacity = batches[rank]
+        with PeerTransport(peers.memories[rank], Plan(*plan), capacity) as transport:
+            transport.combine(transport.scatter(x[rank]))
+
+    def alone(rank: int) -> Call:
+        layout = Layout.of(ids[rank], EXPERTS)
+        return lambda: layout.combine(layout.scatter(x[rank], TOKENS * TOP_K))
+
+    for _ in range(2):  # in the second round, every rank has heard from all others
+        peers.warm_up(plan)
+    peers.warm_up(among_peers)
+    local = [alone(rank) for rank in range(ranks)]
+    local[0]()
+    return together_us(peers, local), together_us(
+        peers, [partial(among_peers, r) for r in range(ranks)]
+    )
+
+
 def main() -> None:
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"  # so that no two streams share a queue
     data = data_folder(__doc__)
@@ -74,6 +112,11 @@ def main() -> None:
         alone, exchanging = np.mean([both_us(case, peers) for case in layers], axis=0)
         rows.append([f"{ranks}, {2 * ranks}", alone, exchanging, exchanging - alone])
     print_table(["ranks, spare slots", "no exchange", "peer memory", "added"], rows)
+    rows = []
+    for ranks, hidden in product((2, 4, 8), (2048, 7168)):
+        local, among_peers = rows_us(ranks, hidden)
+        rows.append([ranks, hidden, local, among_peers, among_peers - local])
+    print_table(["ranks", "hidden", "scatter and combine", "among peers", "added"], rows)
 
 
 if __name__ == "__main__":

@@ -34,6 +34,14 @@ def output_of(*arguments):
     return done.stdout
 
 
+def torchrun(monkeypatch, ranks, *arguments):
+    """On the CPU."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    return output_of(*launcher, f"--nproc-per-node={ranks}", *arguments)
+
+
 @contextmanager
 def world(backend, folder, rank, size):
     environment = {

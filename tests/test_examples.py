@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.processes import output_of
+from tests.processes import output_of, torchrun
 
 
 def test_the_demo_lowers_the_imbalance():
@@ -12,13 +12,6 @@ def test_the_demo_lowers_the_imbalance():
         float, re.findall(r"imbalance (\S+\d)", output_of("examples/demo.py"))
     )
     assert 1 <= exact <= solved < even - 0.05
-
-
-def torchrun(monkeypatch, ranks, *arguments):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
-    return output_of(*launcher, f"--nproc-per-node={ranks}", *arguments)
 
 
 THEN_LIST_THREADS = """

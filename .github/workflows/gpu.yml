@@ -20,5 +20,6 @@ jobs:
         run: .venv/bin/python -c "import lplb_ext; lplb_ext.warmup(30, 48)"
       - run: make test
       - run: LPLB_SHARED_KIB=99 make test
+      - run: .venv/bin/torchrun --standalone --nproc-per-node gpu -m lplb_ext bench
       - run: make sanitize
       - run: make soak

@@ -37,7 +37,7 @@ def test_picks_are_whole(lplb):
     np.save("mine.npy", [*range(12), 0, 3, 7, -1])
     np.save("one.npy", np.eye(12)[0])
     report = lplb("replay one.npy --placement mine.npy --json")["imbalance"]
-    assert [method["mean"] for method in report.values()] == [4] * 5
+    assert [method["mean"] for method in report.values()] == [4] * 6
 
 
 def test_copies_for_each_batch_follow_the_load(lplb):

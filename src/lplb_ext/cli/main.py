@@ -7,9 +7,10 @@ from pathlib import Path
 
 import torch
 
-from lplb_ext.cli import calibrate, info, place, record, replay
+from lplb_ext.cli import bench, calibrate, info, place, record, replay
 from lplb_ext.cli.experts import DTYPES
 from lplb_ext.cli.layouts import LAYOUTS
+from lplb_ext.cli.step import NVLINK_GB_PER_SECOND
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -24,7 +25,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="lplb", description="Load balancing for MoE models.")
-    commands = parser.add_subparsers(required=True, metavar="{info,record,replay,place,calibrate}")
+    commands = parser.add_subparsers(
+        required=True, metavar="{info,record,replay,place,calibrate,bench}"
+    )
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
@@ -63,6 +66,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--tile", type=int, metavar="T", help="also plan in tiles of T rows (default: --cost's)")
     add("--cost", type=Path, metavar="FILE", help="from lplb calibrate: adds the modelled time")
+    add("--hidden", type=int, help="the model's hidden size: adds a modelled training step")
+    add("--intermediate", type=int, help="an expert's intermediate size, for that step")
+    add(
+        "--bandwidth",
+        type=float,
+        default=NVLINK_GB_PER_SECOND,
+        metavar="GB/S",
+        help="of a rank's links in each direction, for that step (default: %(default)g)",
+    )
     add("--plot", type=Path, metavar="OUT.png", help="draw the layers, or the sweep")
     add("--json", action="store_true", help="print JSON, with every layer")
 
@@ -82,6 +94,25 @@ def _parser() -> argparse.ArgumentParser:
     add("--slots", type=int, default=9, help="slots a rank (default: 9)")
     add("--dtype", choices=DTYPES, default="bfloat16", help="of the weights (default: bfloat16)")
     add("--output", type=Path, required=True, metavar="OUT.json")
+
+    bencher = command("bench", "Under torchrun: check the layer on your GPUs, and time it.")
+    bencher.set_defaults(run=bench.run)
+    add = bencher.add_argument
+    add("--hidden", type=int, default=2048, help="the model's hidden size (default: 2048)")
+    add("--intermediate", type=int, default=768, help="an expert's (default: 768)")
+    add("--experts", type=int, metavar="E", help="over all ranks (default: --load's, or 128)")
+    add("--tokens", type=int, default=4096, metavar="N", help="a rank (default: 4096)")
+    add("--top-k", type=int, default=8, metavar="K", help="picks a token (default: 8)")
+    add("--load", type=Path, metavar="FILE", help="a recorded load (default: a generated one)")
+    add("--layer", type=int, metavar="L", help="of --load (default: the first that has load)")
+    add("--layout", choices=LAYOUTS, metavar="AXES", help="of --load, as for replay")
+    add(
+        "--skew",
+        type=float,
+        default=1.0,
+        help="sigma of the generated log-normal load (default: 1)",
+    )
+    add("--repeats", type=int, default=20, metavar="N", help="calls to time (default: 20)")
     return parser
 
 

@@ -27,6 +27,7 @@ class Figures(NamedTuple):
 def labels(is_users_placement: bool, tile: int) -> dict[str, str]:
     base = "your placement" if is_users_placement else "EPLB's placement"
     return {
+        "in_order": "experts in order, no spare slots",
         "even": f"{base}, even split",
         "barrier": f"{base}, barrier solver",
         "exact": f"{base}, exact plan",
@@ -59,6 +60,8 @@ class Layer(NamedTuple):
         of_base, of_ours = crossing_slots(
             torch.stack([self.base, self.ours]), experts, self.cluster
         )
+        if experts % ranks == 0:
+            yield "in_order", self._figures(counts, None)
         yield "even", self._figures(even_quotas(self.base, ranks, counts), of_base)
         yield "barrier", self._figures(barrier_quotas(self.base, ranks, counts), of_base)
         yield "exact", self._figures(exact_quotas(self.base, ranks, counts), of_base)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _FORMATS = (".png", ".svg", ".pdf")
 _STYLES = {
+    "in_order": ("black", ":"),
     "even": ("#999999", "o-"),
     "barrier": ("#E69F00", "s-"),
     "exact": ("#D55E00", "x--"),

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from lplb_ext._checks import check_int
+from lplb_ext._checks import check_int, check_number
 from lplb_ext._output import check_output
-from lplb_ext.balance.checks import MAX_COUNT
+from lplb_ext.balance.checks import MAX_COUNT, MAX_RANKS
 from lplb_ext.cli.cluster import cluster_of
 from lplb_ext.cli.cost import Cost, read_cost
 from lplb_ext.cli.layouts import Reading
@@ -19,6 +19,7 @@ from lplb_ext.cli.placements import by_layer, read_placement
 from lplb_ext.cli.plot import check_can_plot, plot
 from lplb_ext.cli.recordings import read_load
 from lplb_ext.cli.report import Report, Run
+from lplb_ext.cli.step import StepModel
 from lplb_ext.placement.cluster import Cluster
 from lplb_ext.placement.fresh import place, place_like_eplb
 
@@ -41,6 +42,7 @@ def _replay(arguments: Namespace) -> Report:
     tile = arguments.tile if arguments.tile is not None else cost.tile if cost else 1
     check_int("--tile", tile, 1, MAX_COUNT)
     load = read_load(arguments.file, Reading(arguments.experts, arguments.layout))
+    step_model = _step_model(arguments, load, cost)
     runs, notes = _runs(arguments, load)
     names = labels(bool(arguments.placement), tile)
     report = Report(arguments.file.name, runs, names, cost is not None, notes)
@@ -65,6 +67,9 @@ def _replay(arguments: Namespace) -> Report:
                 tokens = one.tokens and one.tokens * cluster.ranks
                 if figures := placed.replay(load.batches(layer, tokens, arguments.top_k)):
                     one.layers[layer] = figures
+                if figures and step_model:
+                    batches = load.batches(layer, tokens, arguments.top_k)
+                    one.steps[layer] = step_model.replay(batches, cluster, tile)
 
     if report.is_empty():
         notes.append(f"{arguments.file} holds no whole batch with load; give fewer --tokens.")
@@ -77,6 +82,20 @@ def _replay(arguments: Namespace) -> Report:
     if theirs_is_from_load:
         notes.append("Your placement was made from the very load that is replayed.")
     return report
+
+
+def _step_model(arguments: Namespace, load: Load, cost: Cost | None) -> StepModel | None:
+    if arguments.hidden is None and arguments.intermediate is None:
+        return None
+    if arguments.hidden is None or arguments.intermediate is None:
+        raise ValueError("a training step needs both --hidden and --intermediate")
+    check_int("--hidden", arguments.hidden, 1, 2**20)
+    check_int("--intermediate", arguments.intermediate, 1, 2**20)
+    check_number("--bandwidth", arguments.bandwidth, 0.001, 10**6)
+    check_int("--ranks", arguments.ranks, 1, MAX_RANKS)
+    if (experts := load.totals.shape[1]) % arguments.ranks:
+        raise ValueError(f"a training step needs the {experts} experts to divide among the ranks")
+    return StepModel(arguments.hidden, arguments.intermediate, arguments.bandwidth, cost)
 
 
 def _runs(arguments: Namespace, load: Load) -> tuple[list[Run], list[str]]:
@@ -105,17 +124,24 @@ def _notes_on_batches(arguments: Namespace, load: Load, tile: int, cost: Cost | 
         )
     elif tile > 1:
         notes.append("Tiles save time, not picks. For the time, give --cost from lplb calibrate.")
+    if arguments.hidden:
+        source = "three times --cost's forward pass" if cost else "an H100's times in bfloat16"
+        notes.append(
+            f"The step is modelled, from {source} and links of {arguments.bandwidth:g} GB/s. "
+            "Copies are made down to an imbalance of 1.05, and no transfer is taken to hide behind "
+            "other work. lplb bench measures it."
+        )
     if arguments.tokens:
         if isinstance(load, CountLoad):
             notes.append(
                 "The batches are sampled from the counts. A real model's batches varied 11 to 23 "
                 "times more than sampled ones; replay its ids to see that."
             )
-    elif cost or tile > 1:
+    elif cost or tile > 1 or arguments.hidden:
         if isinstance(load, CountLoad) and not load.steps_are_picks():
             raise ValueError(
                 f"{arguments.file}: its counts are fractions or sums too large for a batch, so "
-                "--tile and --cost need --tokens"
+                "--tile, --cost and --hidden need --tokens"
             )
         notes.append("Each step of the file is one batch. If it is a sum of many, give --tokens.")
     return notes

@@ -3,9 +3,11 @@
 import json
 import math
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 from lplb_ext.cli.methods import Figures, combined
+from lplb_ext.cli.step import Step
 from lplb_ext.placement.cluster import Cluster
 
 
@@ -17,6 +19,7 @@ class Run:
     spare: int
     tokens: int | None
     layers: dict[int, dict[str, Figures]] = field(default_factory=dict)
+    steps: dict[int, dict[str, Step]] = field(default_factory=dict)
 
     def by_layer(self, method: str) -> list[Figures]:
         return [figures[method] for figures in self.layers.values()]
@@ -24,6 +27,11 @@ class Run:
     def overall(self) -> dict[str, Figures]:
         methods = next(iter(self.layers.values()), {})
         return {method: combined(self.by_layer(method)) for method in methods}
+
+    def mean_steps(self) -> dict[str, Step]:
+        methods = next(iter(self.steps.values()), {})
+        by_layer = {method: [found[method] for found in self.steps.values()] for method in methods}
+        return {m: Step(*map(fmean, zip(*steps, strict=True))) for m, steps in by_layer.items()}
 
 
 @dataclass
@@ -49,7 +57,7 @@ class Report:
         if self.is_empty():
             return "\n".join(self.notes)
         table = self._one_run(self.runs[0].overall()) if len(self.runs) == 1 else self._sweep()
-        return "\n".join([self.title(), "", *table, *self.notes])
+        return "\n".join([self.title(), "", *table, *self._steps(), *self.notes])
 
     def as_json(self) -> str:
         runs = list(map(self._run_as_json, self.runs))
@@ -82,13 +90,31 @@ class Report:
             rows[-1] += [self._cell(found.get(method)) for method in methods]
             if "filled" in methods:
                 rows[-1].append(f"{found['filled'].copies_moved:.1f}" if "filled" in found else "-")
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return [
             "mean imbalance (peak / mean)" + ", and us a layer, modelled" * self.has_time,
-            *("  ".join(map(str.rjust, row, widths)) for row in rows),
+            *_aligned(rows),
             "",
             *(f"{method}: {self.labels[method]}" for method in methods),
         ]
+
+    def _steps(self) -> list[str]:
+        header = ["spare", "tokens", "experts", "rows", "weights", "total", "speed", "copies' MiB"]
+        rows = [header]
+        for run in self.runs:
+            steps = run.mean_steps()
+            for method, step in steps.items():
+                spare, times = run.spare if method == "filled" else 0, (*step[:3], step.total_us)
+                speed = steps["in_order"].total_us / step.total_us
+                row = [str(spare), f"{run.tokens:,}" if run.tokens else "-"]
+                row += [
+                    *(f"{time:,.0f}" for time in times),
+                    f"{speed:.2f}",
+                    f"{step.copies_mib:,.0f}",
+                ]
+                if row not in rows:  # each number of spare slots has the same baseline
+                    rows.append(row)
+        title = "a training step with the experts in order: us a layer, modelled"
+        return ["", title, *_aligned(rows), ""] if len(rows) > 1 else []
 
     def _cell(self, figures: Figures | None) -> str:
         if figures is None or math.isnan(figures.mean):
@@ -112,6 +138,10 @@ class Report:
                 "mean": _number(figures.microseconds),
                 "by_layer": [_number(layer.microseconds) for layer in layers],
             }
+        steps = {
+            method: {**step._asdict(), "total_us": step.total_us}
+            for method, step in run.mean_steps().items()
+        }
         return {
             "experts": run.cluster.slots - run.spare,
             **run.cluster._asdict(),
@@ -119,7 +149,13 @@ class Report:
             "layers": list(run.layers),
             "imbalance": imbalances,
             **({"modelled_us": times} if self.has_time else {}),
+            **({"modelled_step": steps} if steps else {}),
         }
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.rjust, row, widths)) for row in rows]
 
 
 def _number(value: float) -> float | None:
