@@ -199,7 +199,7 @@ def whole_model_rows() -> Iterator[list[object]]:
 
     jobs = {"16 new tokens for 8 prompts": generate, "forward and backward, 4,096 tokens": train}
     for job, run in jobs.items():
-        times = wall_us({name: partial(run, model) for name, model in models.items()}, repeats=2)
+        times = wall_us({name: partial(run, model) for name, model in models.items()}, repeats=1)
         ratio = times["ours"] / times["plain"]
         yield [job, times["plain"] / 1000, times["ours"] / 1000, f"{ratio:.2f}"]
 

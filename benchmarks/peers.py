@@ -4,6 +4,7 @@ import os
 import statistics
 from functools import partial
 from itertools import product
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -69,8 +70,11 @@ def both_us(case: Case, peers: LocalPeers) -> tuple[float, float]:
 
 
 @torch.no_grad()
-def rows_us(ranks: int, hidden: int) -> tuple[float, float]:
-    """A scatter and a combine: on each rank alone, and among peers with their barriers."""
+def rows_us(ranks: int, hidden: int) -> tuple[float, float, float]:
+    """A scatter and a combine: on each rank alone, and among peers with their barriers.
+
+    The last time includes copying the experts' outputs into shared memory, as the layer must.
+    """
     peers, own = StreamsAsRanks(ranks, EXPERTS), EXPERTS // ranks
     home = with_empty_slots(np.zeros(EXPERTS), ranks, own).phy2log.tolist()
     ids = torch.rand(ranks, TOKENS, EXPERTS, device="cuda").topk(TOP_K).indices
@@ -96,9 +100,10 @@ def rows_us(ranks: int, hidden: int) -> tuple[float, float]:
     peers.warm_up(among_peers)
     local = [alone(rank) for rank in range(ranks)]
     local[0]()
-    return together_us(peers, local), together_us(
-        peers, [partial(among_peers, r) for r in range(ranks)]
-    )
+    spread = [partial(among_peers, rank) for rank in range(ranks)]
+    with patch.object(PeerTransport, "copy_rows"):
+        without_copy = together_us(peers, spread)
+    return together_us(peers, local), without_copy, together_us(peers, spread)
 
 
 def main() -> None:
@@ -114,9 +119,9 @@ def main() -> None:
     print_table(["ranks, spare slots", "no exchange", "peer memory", "added"], rows)
     rows = []
     for ranks, hidden in product((2, 4, 8), (2048, 7168)):
-        local, among_peers = rows_us(ranks, hidden)
-        rows.append([ranks, hidden, local, among_peers, among_peers - local])
-    print_table(["ranks", "hidden", "scatter and combine", "among peers", "added"], rows)
+        local, *among_peers = rows_us(ranks, hidden)
+        rows.append([ranks, hidden, local, *(time - local for time in among_peers)])
+    print_table(["ranks", "hidden", "scatter and combine", "peers add", "with the copy"], rows)
 
 
 if __name__ == "__main__":

@@ -6,8 +6,6 @@
 #include <type_traits>
 #include <utility>
 
-#include "lplb/common/math.h"
-
 namespace lplb {
 
 struct SerialTeam {
@@ -35,15 +33,15 @@ struct SerialTeam {
   void each_in_parts(int count, Try passes) const {
     for (int i = 0; i < count && !passes(*this, i);) ++i;
   }
+  template <class T>
+  T greatest(T mine) const {
+    return mine;
+  }
   template <class Value>
-  uint32_t greatest_of(int count, Value value) const {
-    uint32_t most = 0;
+  auto greatest_of(int count, Value value) const {
+    auto most = value(0);
     each(count, [&](int i) { most = std::max(most, value(i)); });
     return most;
-  }
-  Greatest greatest_with_index(int count, const uint32_t* values) const {
-    const uint32_t* const found = std::max_element(values, values + count);
-    return {*found, int(found - values)};
   }
   template <int kMostEach = 2, class T, class Use>
   auto with_own(T* elements, int size, Use use) const {

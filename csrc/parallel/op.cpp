@@ -38,7 +38,7 @@ std::tuple<Tensor, Tensor> lay_out_picks(Tensor slots, int64_t num_slots, int64_
 }
 
 Tensor scatter(const Tensor& x, const Tensor& rows, const Tensor& ends, int64_t num_rows,
-               GateCopy gates) {
+               GateCopy<Rows> gates) {
   constexpr Checks kChecks("scatter");
   const Matrix tokens(kChecks, {"x", x});
   const CheckedLayout layout(kChecks, rows, ends, num_rows, {"x", x});
@@ -46,8 +46,8 @@ Tensor scatter(const Tensor& x, const Tensor& rows, const Tensor& ends, int64_t 
   const Matrix result = tokens.allocate_like(kChecks, num_rows, tokens.width);
   const auto copy = [&]<class T, int kSize>() {
     using V = Vector<T, kSize>;
-    const Scatter<T, kSize> step{
-        tokens.columns<V>(), layout.picks, tokens.to_read<V>(), {result.to_write<V>()}, gates};
+    const Scatter<T, kSize> step{tokens.columns<V>(), layout.picks, tokens.to_read<V>(),
+                                 result.to_write<V>(), gates};
     run(kChecks, step, x);
   };
   visit_bits({&tokens, &result}, copy);
@@ -65,7 +65,7 @@ std::tuple<Tensor, Tensor> scatter_with_gates(Tensor x, Tensor gates, Tensor row
   const CheckedGates given(kChecks, gates, rows.sizes(), {"x", x});
   const Tensor by_row = allocate(x, {num_rows, 1}, gates.scalar_type());
   const int words = gates.element_size() / sizeof(uint16_t);
-  const GateCopy copy{read<uint16_t>(given.tensor), {{write<uint16_t>(by_row), words}}, words};
+  const GateCopy<Rows> copy{read<uint16_t>(given.tensor), {write<uint16_t>(by_row), words}, words};
   return {scatter(x, rows, ends, num_rows, copy), by_row};
 }
 
@@ -78,11 +78,8 @@ Tensor combine_rows(Tensor outputs, Tensor rows, Tensor ends, std::optional<Tens
   const Matrix y = parts.allocate_like(kChecks, layout.picks.tokens, parts.width);
   visit_real_vector(kChecks, {&parts, &y}, [&]<class T, int kSize>() {
     using V = Vector<T, kSize>;
-    const Combine<T, kSize> step{y.columns<V>(),
-                                 layout.picks,
-                                 {parts.to_read<V>()},
-                                 gates ? as_gates<T>(*gates) : Gates<T>{},
-                                 y.to_write<V>()};
+    const Combine<T, kSize> step{y.columns<V>(), layout.picks, parts.to_read<V>(),
+                                 gates ? as_gates<T>(*gates) : Gates<T>{}, y.to_write<V>()};
     run(kChecks, step, outputs);
   });
   return y.tensor;

@@ -23,9 +23,10 @@ void run_team(const Job& job, const Tensor& beside) {
   cuda.check(launch_team(job, cuda.device(), cuda.stream()));
 }
 
-// For the steps of pool.h: as many threads as the GPU holds at once, or fewer for a small job.
+// For the steps of pool.h: a quarter of the threads that the GPU holds, so that other streams have
+// room, or fewer for a small job.
 int workers_for(int64_t vectors, const Tensor& beside) {
-  constexpr int kThreadsPerMultiprocessor = 2048;
+  constexpr int kThreadsPerMultiprocessor = 512;
   if (!beside.is_cuda()) return 1;
   const int most = CudaScope(kChecks, beside).device().multiprocessors * kThreadsPerMultiprocessor;
   return std::clamp<int64_t>(vectors, 1, most);
@@ -46,7 +47,7 @@ T* const* table_of(const Tensor& addresses, const Tensor& beside) {
 template <class V>
 SpreadRows<V> spread(const Matrix& own, const Tensor& addresses) {
   kChecks.in_range("the rows of all ranks", own.rows * addresses.numel(), 1, kMaxRows);
-  return {{nullptr, own.columns<V>()}, table_of<V>(addresses, own.tensor), Divisor(own.rows)};
+  return {table_of<V>(addresses, own.tensor), Divisor(own.rows), own.columns<V>()};
 }
 
 PickRows picks_among(const Tensor& rows, const Matrix& own, const Tensor& addresses) {
@@ -124,17 +125,17 @@ void scatter_to_peers(Tensor x, Tensor rows, Tensor own, Tensor addresses,
   const PickRows picks = picks_among(rows, area, addresses);
   kChecks.shape({"x", x}, {picks.tokens, area.width});
   kChecks.same_dtype({"x", x}, {"own", own}), kChecks.same_device({"x", x}, {"own", own});
-  GateCopy copy{};
+  GateCopy<SpreadRows> copy{};
   if (gates) {
     gates = CheckedGates(kChecks, *gates, rows.sizes(), {"x", x}).tensor;
     const int words = gates->element_size() / sizeof(uint16_t);
     const auto table = table_of<uint16_t>(gate_addresses.value(), own);
-    copy = {read<uint16_t>(*gates), {{nullptr, words}, table, Divisor(area.rows)}, words};
+    copy = {read<uint16_t>(*gates), {table, Divisor(area.rows), words}, words};
   }
   visit_bits({&tokens, &area}, [&]<class T, int kSize>() {
     using V = Vector<T, kSize>;
-    const Scatter<T, kSize> step{tokens.columns<V>(), picks, tokens.to_read<V>(),
-                                 spread<V>(area, addresses), copy};
+    const Scatter<T, kSize, SpreadRows> step{tokens.columns<V>(), picks, tokens.to_read<V>(),
+                                             spread<V>(area, addresses), copy};
     run(kChecks, step, own);
   });
 }
@@ -146,8 +147,9 @@ Tensor combine_from_peers(Tensor own, Tensor addresses, Tensor rows, std::option
   const Matrix y = area.allocate_like(kChecks, picks.tokens, area.width);
   visit_real_vector(kChecks, {&area, &y}, [&]<class T, int kSize>() {
     using V = Vector<T, kSize>;
-    const Combine<T, kSize> step{y.columns<V>(), picks, spread<const V>(area, addresses),
-                                 gates ? as_gates<T>(*gates) : Gates<T>{}, y.to_write<V>()};
+    const Combine<T, kSize, SpreadRows> step{
+        y.columns<V>(), picks, spread<const V>(area, addresses),
+        gates ? as_gates<T>(*gates) : Gates<T>{}, y.to_write<V>()};
     run(kChecks, step, own);
   });
   return y.tensor;
@@ -184,23 +186,45 @@ void add_gradients_of_copies(Tensor gradient, Tensor lent, Tensor addresses) {
   });
 }
 
-void copy_in_use(Tensor target, Tensor source, Tensor ends, bool by_slot) {
+void copy_slots_in_use(Tensor target, Tensor source, Tensor ends) {
   dense<char>({"target", target}, source.scalar_type(), source);
   kChecks.shape({"source", source}, target.sizes());
   const Matrix from(kChecks, {"source", packed(source)}), to(kChecks, {"target", target});
-  kChecks.in_range("the number of ends", ends.numel(), 1, by_slot ? to.rows : balance::kMaxSlots);
+  kChecks.shape({"ends", ends}, {to.rows});
   visit_bits({&from, &to}, [&]<class T, int kSize>() {
     using V = Vector<T, kSize>;
+    const int vectors = to.columns<V>();
+    const CopySlotsInUse<T, kSize> step{workers_for(vectors, target),
+                                        vectors,
+                                        int(to.rows),
+                                        dense<int32_t>({"ends", ends}, ScalarType::Int, target),
+                                        read<V>(from.tensor),
+                                        write<V>(target)};
+    run(kChecks, step, target);
+  });
+}
+
+// `target` has the rows of `home`, and then those of `copies`, which may be none.
+void copy_rows_in_use(Tensor target, Tensor home, Tensor home_ends, Tensor copies,
+                      Tensor copy_ends) {
+  const Matrix first(kChecks, {"home", packed(home)}), second(kChecks, {"copies", packed(copies)});
+  const Matrix to(kChecks, {"target", target});
+  dense<char>({"target", target}, home.scalar_type(), home);
+  dense<char>({"target", target}, copies.scalar_type(), copies);
+  kChecks.shape({"target", target}, {first.rows + second.rows, first.width});
+  kChecks.shape({"copies", copies}, {second.rows, first.width});
+  const auto last_end = [&](const Matrix& part, const Tensor& ends) {
+    return part.rows ? checked_last_end(kChecks, ends, {"target", target}) : nullptr;
+  };
+  visit_bits({&first, &second, &to}, [&]<class T, int kSize>() {
+    using V = Vector<T, kSize>;
     const int64_t vectors = to.columns<V>();
-    const CopyInUse<T, kSize> step{
-        .columns = workers_for(by_slot ? vectors : vectors * to.rows, target),
-        .vectors = vectors,
-        .num_rows = to.rows,
-        .ends = dense<int32_t>({"ends", ends}, ScalarType::Int, target),
-        .slots = int(ends.numel()),
-        .by_slot = by_slot,
-        .source = read<V>(from.tensor),
-        .target = write<V>(target)};
+    const CopyRowsInUse<T, kSize> step{
+        workers_for(vectors * first.rows, target),
+        vectors,
+        {{read<V>(first.tensor), first.rows, last_end(first, home_ends)},
+         {read<V>(second.tensor), second.rows, last_end(second, copy_ends)}},
+        write<V>(target)};
     run(kChecks, step, target);
   });
 }
@@ -213,7 +237,8 @@ void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("_combine_from_peers", TORCH_BOX(&combine_from_peers));
   library.impl("_push_copies", TORCH_BOX(&push_copies));
   library.impl("_add_gradients_of_copies", TORCH_BOX(&add_gradients_of_copies));
-  library.impl("_copy_in_use", TORCH_BOX(&copy_in_use));
+  library.impl("_copy_slots_in_use", TORCH_BOX(&copy_slots_in_use));
+  library.impl("_copy_rows_in_use", TORCH_BOX(&copy_rows_in_use));
 }
 
 }  // namespace

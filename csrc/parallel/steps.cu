@@ -2,6 +2,11 @@
 
 namespace lplb::parallel {
 
+template <class T, int kSize>
+using ScatterToPeers = Scatter<T, kSize, SpreadRows>;
+template <class T, int kSize>
+using CombineFromPeers = Combine<T, kSize, SpreadRows>;
+
 // Each step in whole vectors, and in single elements for rows that are not aligned.
 #define LPLB_STEP(Step, T)                                                                  \
   template cudaError_t launch_step(const Step<T, 1>&, const Device&, cudaStream_t);         \
@@ -15,7 +20,10 @@ namespace lplb::parallel {
 
 LPLB_COPYING_STEP(Scatter)
 LPLB_COPYING_STEP(PushCopies)
-LPLB_COPYING_STEP(CopyInUse)
+LPLB_COPYING_STEP(CopySlotsInUse)
+LPLB_COPYING_STEP(CopyRowsInUse)
+LPLB_COPYING_STEP(ScatterToPeers)
+LPLB_REAL_STEP(CombineFromPeers)
 LPLB_REAL_STEP(AddGradients)
 LPLB_REAL_STEP(Combine)
 LPLB_REAL_STEP(CombineBackward)

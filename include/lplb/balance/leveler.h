@@ -1,11 +1,12 @@
-// Placing with a proven bound, for placements in which at least half of each rank's slots are empty.
-// For any Team.
+// Placing with a proven bound, for placements in which at least half of each rank's slots are
+// empty. For any Team.
 //
 // The limit is the busiest node's mean load, or what the target allows if that is more. A rank over
 // the limit gives its largest expert to the rank with the most room, as far as that room goes. The
 // giver may fall below the limit and be filled in its turn, as in Walker's alias method (1977).
-// Several rules for choosing the giver run side by side. Of those that meet the limit, the one whose
-// busiest rank sends the fewest copies wins, since that decides how long the weights take to move.
+// Several rules for choosing the giver run side by side. Of those that meet the limit, the one
+// whose busiest rank sends the fewest copies wins, since that decides how long the weights take to
+// move.
 //
 // The first rule always meets it. There a taker is filled to the limit by one giver alone:
 //   - While a rank is over the limit, another of its node is under it, since the limit is at least
@@ -14,7 +15,8 @@
 //     experts, since a rank that has taken is at the limit, and never gives.
 //   - So a taker gets at most as many copies as one rank has experts, and its empty slots suffice.
 //   - Each step brings one more rank to the limit for good, so the steps end.
-// Invariant: a rank's excess is its load less the limit, and no taker's becomes positive.
+//
+// Invariant: no taker goes over the limit.
 #pragma once
 
 #include "lplb/balance/plan.h"
@@ -43,7 +45,9 @@ class Leveler {
         fill_(setup.fill),
         sums_(arena.take<Sums>(1)),
         least_cost_(arena.take<uint32_t>(1)),
-        ranks_(arena.take<Rank>((kRules + 1) * c_.shape.ranks)),
+        stock_(arena.take<Stock>(c_.shape.ranks)),
+        ranks_(arena.take<Rank<uint64_t>>(kRules * c_.shape.ranks)),
+        sent_(arena.take<uint32_t>(kRules * c_.shape.ranks)),
         on_node_(arena.take<uint32_t>(c_.shape.ranks)),
         tiles_(arena.take<uint32_t>(kRules * c_.shape.slots)),
         links_(arena.take<uint16_t>(kRules * c_.shape.slots)) {}
@@ -61,7 +65,10 @@ class Leveler {
     if (picks < fill_.min_picks || sums.peak <= limit) return team.sync(), true;
 
     team.each_in_parts(kRules, [&](const auto& part, int rule) {
-      try_rule(part, rule, limit, sums.peak);
+      if (sums.peak <= kMostShortPeak)
+        try_rule<uint32_t>(part, rule, limit);
+      else
+        try_rule<uint64_t>(part, rule, limit);
       return false;  // so that all rules are tried
     });
     team.sync();
@@ -77,31 +84,35 @@ class Leveler {
  private:
   static constexpr int kRules = 3, kRuleKeys = 4, kOneGiver = 0;
   static constexpr uint32_t kNoSlot = kMaxSlots;
-  // A giver's key is its priority, and below that its rank. Loads are scaled down to fit.
-  static constexpr int kScaledLoadBits = 18;
-  static constexpr uint32_t kMostPriority = ~0u / kMaxRanks;
+  // A key is an amount of tiles, with a slot's or a rank's number below it. So one maximum finds
+  // both. Keys have 32 bits up to this peak, and else 64, which a GPU compares more slowly.
+  static constexpr uint32_t kMostShortPeak = ~0u / kMaxSlots;
 
   struct alignas(16) Sums {
     uint32_t high_picks, low_picks;  // in two halves, neither of which can wrap
     uint32_t tiles, peak, node_mean, lacks_slots;
   };
 
-  struct alignas(16) Rank {
-    int32_t excess;       // in the stock, the whole load
-    uint32_t empty_slot;  // its next, or kNoSlot
-    uint32_t sent;        // copies; in the stock, the slots that hold an expert
-    uint32_t index;
+  // A rank before any rule.
+  struct Stock {
+    uint32_t load, held_slots, empty_slot;
   };
 
-  // The state before any rule, in the place after the last one's.
+  template <class Key>
+  struct Rank {
+    Key giver_key;        // its priority and its number; 0 unless it is over the limit
+    Key room_key;         // its room and its next empty slot; 0 unless it can take
+    int32_t excess;       // while it is over the limit
+    uint32_t empty_slot;  // its first
+  };
+
   template <class Team>
   LPLB_HOST_DEVICE void take_stock(const Team& team) const {
     const Shape& shape = c_.shape;
     const bool is_one_node = fill_.per_node.value() == uint32_t(shape.ranks);
-    Rank* const stock = ranks_ + kRules * shape.ranks;
     team.each(1, [&](int) { *sums_ = {}, *least_cost_ = ~0u; });
-    team.each(shape.ranks, [&](uint32_t rank) {
-      stock[rank] = {0, kNoSlot, 0, rank};
+    team.each(shape.ranks, [&](int rank) {
+      stock_[rank] = {0, 0, kNoSlot};
       on_node_[rank] = 0;
     });
     team.sync();
@@ -113,9 +124,9 @@ class Leveler {
       const uint32_t link = is_empty ? empty_slot_after(c_, slot) : 0;
       for (int at = slot; at < kRules * shape.slots; at += shape.slots)
         tiles_[at] = tiles, links_[at] = link;
-      if (is_empty) return void(team.lower(stock[rank].empty_slot, slot));
+      if (is_empty) return void(team.lower(stock_[rank].empty_slot, slot));
       high += picks >> 16, low += picks & 0xffff, all += tiles;
-      team.add(stock[rank].excess, tiles), team.add(stock[rank].sent, 1);
+      team.add(stock_[rank].load, tiles), team.add(stock_[rank].held_slots, 1);
       if (!is_one_node) team.add(on_node_[fill_.per_node.floor(rank)], tiles);
     });
     team.add_all(sums_->high_picks, high), team.add_all(sums_->low_picks, low);
@@ -124,101 +135,101 @@ class Leveler {
     uint32_t peak = 0, node_mean = 0;
     team.each(shape.ranks, [&](int index) {
       const uint32_t on_node = is_one_node ? sums_->tiles : on_node_[index];
-      peak = max<uint32_t>(peak, stock[index].excess);
+      peak = max(peak, stock_[index].load);
       node_mean = max(node_mean, fill_.per_node.ceil(on_node & kMaxCount));
-      if (2 * stock[index].sent > shape.per_rank.value()) team.raise(sums_->lacks_slots, 1);
+      if (2 * stock_[index].held_slots > shape.per_rank.value()) team.raise(sums_->lacks_slots, 1);
     });
     team.raise_all(sums_->peak, peak), team.raise_all(sums_->node_mean, node_mean);
     team.sync();
   }
 
-  template <class Team>
-  LPLB_HOST_DEVICE void try_rule(const Team& team, int rule, uint32_t limit, uint32_t peak) const {
-    Rank* const ranks = ranks_ + rule * c_.shape.ranks;
-    team.each(c_.shape.ranks, [&](int index) {
-      const Rank stock = ranks_[kRules * c_.shape.ranks + index];
-      ranks[index] = {stock.excess - int32_t(limit), stock.empty_slot, 0, stock.index};
+  template <class Key>
+  LPLB_HOST_DEVICE static Key room_key(int32_t room, uint32_t slot) {
+    return (room > 0) & (slot != kNoSlot) ? Key(room) * kMaxSlots + slot : 0;
+  }
+
+  template <class Key, class Team>
+  LPLB_HOST_DEVICE void try_rule(const Team& team, int rule, uint32_t limit) const {
+    auto* const ranks = reinterpret_cast<Rank<Key>*>(ranks_ + rule * c_.shape.ranks);
+    uint32_t* const sent = sent_ + rule * c_.shape.ranks;
+    team.each(c_.shape.ranks, [&](int rank) {
+      const Stock stock = stock_[rank];
+      const int32_t excess = stock.load - limit;
+      const Key giver_key = excess > 0 ? Key(excess) * kMaxRanks + rank : 0;
+      ranks[rank] = {giver_key, room_key<Key>(-excess, stock.empty_slot), excess, stock.empty_slot};
+      sent[rank] = 0;
     });
     team.sync();
     // The giver is the fullest rank. Under the other rules, each copy that a rank has sent counts
-    // as a sixteenth or a quarter of the limit, so a busy sender is done while large rooms are left.
-    const int shift = max(bit_width(peak) - kScaledLoadBits, 0);
-    const uint32_t per_copy = rule == kOneGiver ? 0 : limit >> shift >> (rule == 1 ? 4 : 2);
-    Cost cost{};
+    // as a sixteenth or a quarter of the limit, so a busy sender is done while large rooms are
+    // left.
+    const uint32_t per_copy = rule == kOneGiver ? 0 : limit / (rule == 1 ? 16 : 4);
     const auto level = [&](auto each_rank) {
-      return level_node(team, each_rank, rule, {shift, per_copy}, cost);
+      return level_node<Key>(team, each_rank, rule, per_copy);
     };
+    constexpr int kMostInRegisters = sizeof(Key) == 4 ? 4 : 0;  // ranks, for each member
     const int per_node = fill_.per_node.value();
     LPLB_ROLLED
     for (int first = 0; first < c_.shape.ranks; first += per_node)
-      if (!team.template with_own<4>(ranks + first, per_node, level)) return;
-    team.maxima(cost.most_sent);
-    const uint32_t key = (cost.most_sent * 2 * kMaxSlots + cost.copies) * kRuleKeys + rule;
-    team.once([&] { team.lower(*least_cost_, key); });
+      if (!team.template with_own<kMostInRegisters>(ranks + first, per_node, level)) return;
+    uint32_t most = 0, all = 0;
+    team.each(c_.shape.ranks, [&](int rank) { most = max(most, sent[rank]), all += sent[rank]; });
+    team.maxima(most), team.sums(all);
+    team.once([&] { team.lower(*least_cost_, (most * 2 * kMaxSlots + all) * kRuleKeys + rule); });
   }
-
-  struct Priority {
-    int shift;
-    uint32_t per_copy;
-  };
-  struct Cost {
-    uint32_t most_sent, copies;
-  };
 
   // An empty slot's link is the next empty one, until it gets a copy. Then it is the slot that it
   // copies, plus kMaxSlots + 1.
-  template <class Team, class EachRank>
+  template <class Key, class Team, class EachRank>
   LPLB_HOST_DEVICE bool level_node(const Team& team, EachRank each_rank, int rule,
-                                   Priority priority, Cost& cost) const {
+                                   uint32_t per_copy) const {
     const int per_rank = c_.shape.per_rank.value();
-    uint32_t* const tiles = tiles_ + rule * c_.shape.slots;
+    uint32_t *const tiles = tiles_ + rule * c_.shape.slots, *const sent =
+                                                                sent_ + rule * c_.shape.ranks;
     uint16_t* const links = links_ + rule * c_.shape.slots;
-    const auto room_of = [](const Rank& rank) -> uint32_t {
-      return rank.empty_slot == kNoSlot ? 0 : max(-rank.excess, 0);
-    };
     LPLB_ROLLED
     while (true) {
       // Choose the giver and the taker.
-      uint32_t giver_key = 0, most_room = 0;
-      each_rank([&](const Rank& rank) {
-        const uint32_t urgency = (rank.excess >> priority.shift) + 1 + rank.sent * priority.per_copy;
-        const uint32_t key = min(urgency, +kMostPriority) * kMaxRanks + rank.index;
-        giver_key = max(giver_key, rank.excess > 0 ? key : 0);
-        most_room = max(most_room, room_of(rank));
+      Key giving = 0, taking = 0;
+      each_rank([&](const Rank<Key>& rank) {
+        giving = max(giving, rank.giver_key), taking = max(taking, rank.room_key);
       });
-      team.maxima(giver_key, most_room);
-      if (!giver_key || !most_room) return !giver_key;
-      uint32_t first_target = 0;
-      each_rank([&](const Rank& rank) {
-        first_target = max(first_target, room_of(rank) == most_room ? rank.empty_slot : 0);
-      });
-      team.maxima(first_target);
+      giving = team.greatest(giving), taking = team.greatest(taking);
+      if (!giving || !taking) return !giving;
 
       // Copy the giver's largest expert, and under the first rule more until the room is filled.
-      const uint32_t giver = giver_key % kMaxRanks;
-      uint32_t* const own = tiles + giver * per_rank;
-      uint32_t room = most_room, target = first_target, copies = 0;
+      const uint32_t giver = giving % kMaxRanks, first_slot = giver * per_rank;
+      uint32_t room = taking / kMaxSlots, target = taking % kMaxSlots;
       do {
         const uint32_t next_target = links[target];
-        const auto [most, at] = team.greatest_with_index(per_rank, own);
-        const uint32_t moved = min(most, room);
-        team.once([&, most = most, at = at] {
-          own[at] = most - moved, tiles[target] = moved;
-          links[target] = kNoSlot + 1 + giver * per_rank + at;
+        const Key largest = team.greatest_of(per_rank, [&](int place) {
+          return Key(tiles[first_slot + place]) * kMaxSlots + first_slot + place;
+        });
+        const uint32_t source = largest % kMaxSlots, held = largest / kMaxSlots;
+        const uint32_t copied = min(held, room);
+        team.sync();
+        team.once([&] {
+          tiles[source] = held - copied, tiles[target] = copied;
+          links[target] = kNoSlot + 1 + source;
+          team.add(sent[giver], 1);
         });
         team.sync();
-        room -= moved, target = next_target, ++copies;
+        room -= copied, target = next_target;
       } while (rule == kOneGiver && room);
 
-      const int32_t moved = most_room - room;
-      cost.copies += copies;
-      each_rank([&](Rank& rank) {
-        if (rank.excess > 0 && rank.index == giver) {
-          rank.excess -= moved, rank.sent += copies;
-          cost.most_sent = max(cost.most_sent, rank.sent);
-        } else if (rank.excess < 0 && rank.empty_slot == first_target) {
-          rank.excess += moved, rank.empty_slot = target;
-        }
+      // A priority that would overflow gets no more for its copies. It stays above the excess.
+      const int32_t moved = taking / kMaxSlots - room;
+      const Key lowered = giving - Key(moved) * kMaxRanks, raised = Key(per_copy) * kMaxRanks;
+      const Key still_giving = lowered + (giving < ~Key(0) / 2 ? raised : 0);
+      const Key still_taking = room_key<Key>(room, target);
+      each_rank([&](Rank<Key>& rank) {
+        // No branch: one that only the giver's lane takes would cost more than this work.
+        const bool gives = rank.giver_key == giving;
+        rank.excess -= gives ? moved : 0;
+        const Key as_giver = rank.excess > 0 ? still_giving : 0;
+        const Key as_taker = room_key<Key>(-rank.excess, rank.empty_slot);
+        rank.giver_key = gives ? as_giver : rank.giver_key;
+        rank.room_key = gives ? as_taker : rank.room_key == taking ? still_taking : rank.room_key;
       });
     }
   }
@@ -237,7 +248,9 @@ class Leveler {
   const Fill fill_;
   Sums* const sums_;
   uint32_t* const least_cost_;  // of a rule: the busiest sender's copies, all copies, its number
-  Rank* const ranks_;  // of each rule, and then the stock
+  Stock* const stock_;
+  Rank<uint64_t>* const ranks_;  // of each rule; short keys use the start of that rule's memory
+  uint32_t* const sent_;         // the copies that each rule's ranks have sent
   uint32_t* const on_node_;
   uint32_t* const tiles_;  // of each rule's slots
   uint16_t* const links_;  // the same

@@ -89,35 +89,31 @@ struct WarpTeam : Atomics {
     for (int i = lane_id(); i < count; i += 32) visit(i);
   }
 
-  // The greatest of at least one value, for every member. Quickest for up to 32.
-  template <class Value>
-  __device__ __forceinline__ uint32_t greatest_of(int count, Value value) const {
-    uint32_t most = value(min(lane_id(), count - 1));
-    if (__builtin_expect(count > 32, 0)) each(count, [&](int i) { most = max(most, value(i)); });
-    return __reduce_max_sync(kFullWarp, most);
+  // The greatest of the members' values, for every member. No barrier.
+  __device__ __forceinline__ uint32_t greatest(uint32_t mine) const {
+    return __reduce_max_sync(kFullWarp, mine);
+  }
+  __device__ __forceinline__ uint64_t greatest(uint64_t mine) const {
+    const uint32_t high = greatest(uint32_t(mine >> 32));
+    return uint64_t(high) << 32 | greatest(mine >> 32 == high ? uint32_t(mine) : 0u);
   }
 
-  // The same for an array, with the first index that has it. Every member has read the array by the
-  // time that any returns.
-  __device__ __forceinline__ Greatest greatest_with_index(int count, const uint32_t* values) const {
-    int index = min(lane_id(), count - 1);
-    uint32_t mine = values[index];
-    if (count > 32) {
-#pragma unroll 1
-      for (int i = lane_id() + 32; i < count; i += 32)
-        if (values[i] > mine) mine = values[i], index = i;
-    }
-    __syncwarp();
-    const uint32_t most = __reduce_max_sync(kFullWarp, mine);
-    return {most, __reduce_min_sync(kFullWarp, mine == most ? index : count)};
+  // The greatest of at least one value, for every member. Quickest for up to 32.
+  template <class Value>
+  __device__ __forceinline__ auto greatest_of(int count, Value value) const {
+    auto most = value(min(lane_id(), count - 1));
+    if (__builtin_expect(count > 32, 0)) each(count, [&](int i) { most = max(most, value(i)); });
+    return greatest(most);
   }
 
   // Calls `use(each)`, where `each(visit)` visits a member's share of an array. A short array is
   // copied to registers and padded with zeros, so what `elements` then holds is unspecified.
   template <int kMostEach = 2, class T, class Use>
   __device__ __forceinline__ auto with_own(T* elements, int size, Use use) const {
-    if (size <= 32) return in_registers<1>(elements, size, use);
-    if (size <= 64) return in_registers<2>(elements, size, use);
+    if constexpr (kMostEach > 0) {
+      if (size <= 32) return in_registers<1>(elements, size, use);
+      if (size <= 64) return in_registers<2>(elements, size, use);
+    }
     if constexpr (kMostEach > 2)
       if (size <= 32 * kMostEach) return in_registers<kMostEach>(elements, size, use);
     return use([&](auto visit) { each(size, [&](int i) { visit(elements[i]); }); });

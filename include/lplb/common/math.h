@@ -36,11 +36,6 @@ using cuda::std::fabs, cuda::std::isfinite, cuda::std::max, cuda::std::min;
 template <class T>
 inline constexpr T kEpsilon = std::numeric_limits<T>::epsilon();
 
-struct Greatest {
-  uint32_t value;
-  int index;
-};
-
 // The first index from `low` on that passes a test which later ones pass too, or else `high`.
 template <class Test>
 LPLB_HOST_DEVICE int first_where(int low, int high, Test test) {

@@ -12,6 +12,23 @@
 
 namespace lplb::parallel {
 
+// One worker's part of a copy of `count` vectors.
+template <class V>
+LPLB_HOST_DEVICE void copy_share(V* target, const V* source, int64_t count, int worker,
+                                 int workers) {
+  constexpr int kInFlight = 4;
+  LPLB_ROLLED
+  for (int64_t first = worker; first < count; first += kInFlight * workers) {
+    V values[kInFlight] = {};
+    LPLB_UNROLLED
+    for (int k = 0; k < kInFlight; ++k)
+      if (first + k * workers < count) values[k] = source[first + k * workers];
+    LPLB_UNROLLED
+    for (int k = 0; k < kInFlight; ++k)
+      if (first + k * workers < count) target[first + k * workers] = values[k];
+  }
+}
+
 // What PeerPlan found.
 struct Lent {
   LPLB_HOST_DEVICE int pool_place(int slot, int rank) const { return places[slot * ranks + rank]; }
@@ -25,7 +42,7 @@ struct Lent {
   int slots, ranks;
 };
 
-// Reads each lent expert once, and writes it to its borrowers' pools.
+// Writes each lent expert to its borrowers' pools.
 template <class T, int kSize>
 struct PushCopies {
   using Element = T;
@@ -35,13 +52,9 @@ struct PushCopies {
 
   LPLB_HOST_DEVICE void operator()(int64_t, int worker) const {
     for (int slot = 0; slot < lent.slots; ++slot) {
-      if (!lent.to_any(slot)) continue;
-      for (int64_t at = worker; at < vectors; at += columns) {
-        const V value = weight[slot][at];
-        for (int rank = 0; rank < lent.ranks; ++rank)
-          if (const int place = lent.pool_place(slot, rank); place >= 0)
-            pools[rank][place * vectors + at] = value;
-      }
+      for (int rank = 0; rank < lent.ranks; ++rank)
+        if (const int place = lent.pool_place(slot, rank); place >= 0)
+          copy_share(pools[rank] + place * vectors, weight[slot], vectors, worker, columns);
     }
   }
 
@@ -87,32 +100,53 @@ struct AddGradients {
   const V* const* pools;
 };
 
-// Copies between two dense matrices on this rank. With `by_slot` they have a row for each slot, of
-// which those with picks are copied. Else the rows up to the last end are.
+// Of a matrix with a row for each slot, the rows of the slots that have picks.
 template <class T, int kSize>
-struct CopyInUse {
+struct CopySlotsInUse {
   using Element = T;
   using V = Vector<T, kSize>;
 
   int64_t items() const { return 1; }
 
   LPLB_HOST_DEVICE void operator()(int64_t, int worker) const {
-    if (!by_slot) return copy(worker, 0, min<int64_t>(ends[slots - 1], num_rows) * vectors);
     for (int slot = 0; slot < slots; ++slot)
       if (ends[slot] > (slot ? ends[slot - 1] : 0))
-        copy(worker, slot * vectors, (slot + 1) * vectors);
-  }
-
-  LPLB_HOST_DEVICE void copy(int worker, int64_t begin, int64_t end) const {
-    for (int64_t at = begin + worker; at < end; at += columns) target[at] = source[at];
+        copy_share(target + slot * vectors, source + slot * vectors, vectors, worker, columns);
   }
 
   int columns;
-  int64_t vectors, num_rows;
-  const int32_t* ends;
+  int64_t vectors;
   int slots;
-  bool by_slot;
+  const int32_t* ends;
   const V* source;
+  V* target;
+};
+
+// Of a rank's two parts, the rows that picks have. In `target`, the second follows the first.
+template <class T, int kSize>
+struct CopyRowsInUse {
+  using Element = T;
+  using V = Vector<T, kSize>;
+
+  struct Part {
+    LPLB_HOST_DEVICE int64_t in_use() const { return last_end ? min<int64_t>(*last_end, rows) : 0; }
+
+    const V* source;
+    int64_t rows;
+    const int32_t* last_end;
+  };
+
+  int64_t items() const { return 1; }
+
+  LPLB_HOST_DEVICE void operator()(int64_t, int worker) const {
+    const int64_t at_home = parts[0].in_use() * vectors, on_copies = parts[1].in_use() * vectors;
+    copy_share(target, parts[0].source, at_home, worker, columns);
+    copy_share(target + parts[0].rows * vectors, parts[1].source, on_copies, worker, columns);
+  }
+
+  int columns;
+  int64_t vectors;  // of one row
+  Part parts[2];
   V* target;
 };
 

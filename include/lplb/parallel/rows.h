@@ -2,6 +2,7 @@
 //
 // Each is a "step": a struct with a function of (item, column), where a column is one vector wide.
 // row_kernel.cuh runs a step on a GPU, and csrc/parallel/cpu.h on a CPU.
+//
 // Invariant: no two picks have the same row. So every element has one writer, and a token's sum is
 // taken by one thread in the order of its picks. Picks with no row read nothing, so that NaN in
 // padding spreads nowhere.
@@ -35,6 +36,7 @@ struct PickRows {
 
 // The router's weights, which a scatter can take along. They are copied in words of 16 bits, so
 // that their type does not matter.
+template <template <class> class Where>
 struct GateCopy {
   // A pick of -1 gives 0.
   LPLB_HOST_DEVICE void move(int64_t pick, int64_t row) const {
@@ -43,12 +45,14 @@ struct GateCopy {
   }
 
   const uint16_t* by_pick;
-  SpreadRows<uint16_t> by_row;
+  Where<uint16_t> by_row;
   int words;  // of one weight; 0 for no copy
 };
 
+// `Where` is Rows, or among peers SpreadRows.
+//
 // An item is a token. It also clears its share of the rows that no pick has.
-template <class T, int kSize>
+template <class T, int kSize, template <class> class Where = Rows>
 struct Scatter {
   using Element = T;
   using V = Vector<T, kSize>;
@@ -87,12 +91,12 @@ struct Scatter {
   int columns;
   PickRows picks;
   Rows<const V> x;
-  SpreadRows<V> scattered;
-  GateCopy gates;
+  Where<V> scattered;
+  GateCopy<Where> gates;
 };
 
 // An item is a token. Without gates, every weight is 1.
-template <class T, int kSize>
+template <class T, int kSize, template <class> class Where = Rows>
 struct Combine {
   using Element = T;
   using V = Vector<T, kSize>;
@@ -104,14 +108,17 @@ struct Combine {
     LPLB_ROLLED
     for (int first = 0; first < picks.top_k; first += kPicksInFlight) {
       int32_t rows[kPicksInFlight];
+      const V* sources[kPicksInFlight];
       V parts[kPicksInFlight];
       Wide<T> weights[kPicksInFlight];
       LPLB_UNROLLED
       for (int k = 0; k < kPicksInFlight; ++k) rows[k] = picks.of_token(token, first + k);
       LPLB_UNROLLED
+      for (int k = 0; k < kPicksInFlight; ++k) sources[k] = outputs[max(rows[k], 0)];
+      LPLB_UNROLLED
       for (int k = 0; k < kPicksInFlight; ++k) {
         const bool has_row = rows[k] != kNoRow;
-        parts[k] = has_row ? outputs[rows[k]][column] : V{};
+        parts[k] = has_row ? sources[k][column] : V{};
         weights[k] = has_row && gates.data ? gates[token * picks.top_k + first + k] : 1;
       }
       LPLB_UNROLLED
@@ -125,7 +132,7 @@ struct Combine {
 
   int columns;
   PickRows picks;
-  SpreadRows<const V> outputs;
+  Where<const V> outputs;
   Gates<T> gates;
   Rows<V> y;
 };

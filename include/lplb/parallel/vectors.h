@@ -54,18 +54,17 @@ struct Rows {
   int64_t stride;
 };
 
-// A matrix on this rank, or with `of_rank` one whose rows are spread over all ranks in equal runs.
+// A matrix whose rows are spread over all ranks, in equal runs.
 template <class V>
 struct SpreadRows {
   LPLB_HOST_DEVICE V* operator[](int64_t row) const {
-    if (!of_rank) return here[row];
     const uint32_t rank = rows_per_rank.floor(row);
-    return of_rank[rank] + (row - rank * rows_per_rank.value()) * here.stride;
+    return of_rank[rank] + int64_t(uint32_t(row) - rank * rows_per_rank.value()) * stride;
   }
 
-  Rows<V> here;
   V* const* of_rank = nullptr;
   Divisor rows_per_rank{1};
+  int64_t stride = 0;
 };
 
 // The router's weights, or their gradients. They have the type T of the rows, or Wide<T>.

@@ -25,14 +25,14 @@ def amounts(quotas: Tensor, hidden: int, inner: int) -> Tensor:
     """What a rank's forward and backward passes pay for: (..., its slots) to (..., len(prices))."""
     weights, rows = 3 * hidden * inner / 1e6, quotas.sum(-1).double()
     in_use, tiles = (quotas > 0).sum(-1), ((quotas + (_TILE - 1)) // _TILE).sum(-1)
-    by_weight = [torch.full_like(rows, quotas.shape[-1]), in_use, tiles, rows]
+    by_weight = [torch.full_like(rows, quotas.shape[-1]), in_use, tiles]
     by_row = [rows * hidden / 1e6, rows * inner / 1e6]
     return torch.stack([rows > 0, *(weights * amount for amount in by_weight), *by_row], -1)
 
 
 # Microseconds on an H100 in bfloat16, fitted by `benchmarks.step_model`. They are for: a call; a
-# million weights of each slot, slot in use, tile and row; a million inputs; a million activations.
-H100_PRICES = 0.0, 0.0, 0.0, 0.0, 0.01, 0.0, 0.0
+# million weights of each slot, slot in use and tile; a million inputs; a million activations.
+H100_PRICES = 81.73, 0.9089, 0.3864, 0.9172, 10.77, 17.99
 
 
 class Step(NamedTuple):

@@ -98,6 +98,13 @@ class PeerTransport(Transport):
             kernels._add_gradients_of_copies(_by_slot(own), self._plan.lent, addresses)
         return own
 
+    def copy_rows(self, target: Tensor, parts: Parts) -> None:
+        """Those that picks have. In `target`, the second part follows the first."""
+        copies = parts[1] if len(parts) > 1 else parts[0][:0]
+        kernels._copy_rows_in_use(
+            target, parts[0], self._plan.home_ends, copies, self._plan.copy_ends
+        )
+
     def _scatter(self, x: Tensor, gates: Tensor | None, gate_addresses: Tensor | None) -> Parts:
         own, addresses = self._rows_area("in", x.shape[1], x.dtype)
         if self._has_scattered:
@@ -112,8 +119,7 @@ class PeerTransport(Transport):
         if not self._has_scattered:
             self._barrier("combine again")
         # torch's products cannot write to given memory, so their results are copied there.
-        for target, part, ends in zip(own.split(self._capacity), parts, self.ends, strict=True):
-            kernels._copy_in_use(target, part, ends, False)
+        self.copy_rows(own, parts)
         self._barrier("combine", own.shape, own.dtype)
         self._has_scattered = False
         y: Tensor = kernels._combine_from_peers(own, addresses, rows, gates)
@@ -131,7 +137,7 @@ class PeerTransport(Transport):
 
 
 def copy_slots_in_use(target: Tensor, source: Tensor, ends: Tensor) -> None:
-    kernels._copy_in_use(_by_slot(target), _by_slot(source), ends, True)
+    kernels._copy_slots_in_use(_by_slot(target), _by_slot(source), ends)
 
 
 def _by_slot(weight: Tensor) -> Tensor:

@@ -19,7 +19,9 @@ _SCHEMAS = [
     "_combine_from_peers(Tensor own, Tensor addresses, Tensor rows, Tensor? gates) -> Tensor",
     "_push_copies(Tensor weight, Tensor lent, Tensor addresses) -> ()",
     "_add_gradients_of_copies(Tensor(a!) gradient, Tensor lent, Tensor addresses) -> ()",
-    "_copy_in_use(Tensor(a!) target, Tensor source, Tensor ends, bool by_slot) -> ()",
+    "_copy_slots_in_use(Tensor(a!) target, Tensor source, Tensor ends) -> ()",
+    "_copy_rows_in_use(Tensor(a!) target, Tensor home, Tensor home_ends, Tensor copies,"
+    " Tensor copy_ends) -> ()",
 ]
 
 for _schema in _SCHEMAS:

@@ -30,12 +30,12 @@ class PeerBatch(NamedTuple):
 
     def run(self, experts: Experts, x: Tensor, gates: Tensor, weights: Weights) -> Tensor:
         _, _, home_ends, copy_ends, _ = self.plan
-        home_rows, copy_rows = _Scatter.apply(self, x, *weights.values())  # type: ignore[no-untyped-call]
-        home = experts(home_rows, home_ends, weights)
+        rows = _Scatter.apply(self, x, *weights.values())  # type: ignore[no-untyped-call]
+        home = experts(rows[: self.capacity], home_ends, weights)
         copies = home[:0]
         if copy_ends.shape[0]:
             fetched = {name: _Fetch.apply(self, weight) for name, weight in weights.items()}  # type: ignore[no-untyped-call]
-            copies = experts(copy_rows, copy_ends, fetched)
+            copies = experts(rows[self.capacity :], copy_ends, fetched)
         y: Tensor = _Combine.apply(self, home, copies, gates)  # type: ignore[no-untyped-call]
         return y
 
@@ -87,15 +87,17 @@ class _Scatter(torch.autograd.Function):
     """The weights make backward come here even if x needs no gradient, since another rank's may."""
 
     @staticmethod
-    def forward(ctx: Context, batch: PeerBatch, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Context, batch: PeerBatch, x: Tensor, *weights: Tensor) -> Tensor:
         ctx.batch = batch
-        return tuple(_ops._peer_scatter(x, *batch))
+        rows: Tensor = _ops._peer_scatter(x, *batch)
+        return rows
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Context, d_home: Tensor, d_copies: Tensor) -> tuple[Tensor | None, ...]:
-        if d_home.element_size() == 1:  # combine takes no float8; autograd converts the result back
-            d_home, d_copies = d_home.float(), d_copies.float()
+    def backward(ctx: Context, d_rows: Tensor) -> tuple[Tensor | None, ...]:
+        if d_rows.element_size() == 1:  # combine takes no float8; autograd converts the result back
+            d_rows = d_rows.float()
+        d_home, d_copies = d_rows[: ctx.batch.capacity], d_rows[ctx.batch.capacity :]
         d_x = _ops._peer_combine(d_home, d_copies, None, *ctx.batch)
         return None, d_x, *(None for _ in ctx.needs_input_grad[2:])
 

@@ -157,18 +157,17 @@ def _swiglu_backward(
 # Any other experts. Autograd may keep what they get, so that is copied out of shared memory.
 
 
-def _fake_scatter(x: Tensor, plan: list[Tensor], memory: int, capacity: int) -> tuple[Tensor, ...]:
-    return tuple(x.new_empty(rows, x.shape[1]) for rows in (capacity, _copy_rows(plan, capacity)))
+def _fake_scatter(x: Tensor, plan: list[Tensor], memory: int, capacity: int) -> Tensor:
+    return x.new_empty(capacity + _copy_rows(plan, capacity), x.shape[1])
 
 
-@_define(f"_peer_scatter(Tensor x, {_BATCH}) -> (Tensor, Tensor)", _fake_scatter)
-def _scatter(x: Tensor, *batch: Any) -> tuple[Tensor, ...]:
+@_define(f"_peer_scatter(Tensor x, {_BATCH}) -> Tensor", _fake_scatter)
+def _scatter(x: Tensor, *batch: Any) -> Tensor:
+    """Both parts' rows, one after the other. Those that no pick has are zeros."""
     with _transport(*batch) as transport:
         shared = transport.scatter(x)
-        parts = [torch.zeros_like(part) for part in shared]
-        for target, source, ends in zip(parts, shared, transport.ends, strict=True):
-            kernels._copy_in_use(target, source, ends, False)
-    return _pair(parts)
+        transport.copy_rows(rows := x.new_zeros(sum(map(len, shared)), x.shape[1]), shared)
+    return rows
 
 
 @_define(
