@@ -23,10 +23,10 @@ void run_team(const Job& job, const Tensor& beside) {
   cuda.check(launch_team(job, cuda.device(), cuda.stream()));
 }
 
-// For the steps of pool.h: a quarter of the threads that the GPU holds, so that other streams have
+// For the steps of pool.h: half of the threads that the GPU holds, so that other streams have
 // room, or fewer for a small job.
 int workers_for(int64_t vectors, const Tensor& beside) {
-  constexpr int kThreadsPerMultiprocessor = 512;
+  constexpr int kThreadsPerMultiprocessor = 1024;
   if (!beside.is_cuda()) return 1;
   const int most = CudaScope(kChecks, beside).device().multiprocessors * kThreadsPerMultiprocessor;
   return std::clamp<int64_t>(vectors, 1, most);

@@ -35,28 +35,23 @@ class BlockDispatcher {
     __syncthreads();
     wait_for_previous_kernel();
     let_next_kernel_start();
-    const Integers ids = params_.picks.ids;
 #pragma unroll 1
     for (bool is_given = true;; is_given = false) {
-      const bool is_last = !kFills || !is_given;
-      const bool finds_ordinals = !kFills || is_given == params_.by_expert;
       index(is_given);
+      const bool is_last = !kFills || !is_given;
       if (PlanningTeam::holds_this_warp()) {
-        if (finds_ordinals) Cluster::arrive_with_no_news();
         if (is_last) read_holders_picks();
         planner_.run();
-      } else {
-        if (is_last) read_rows_of_counts();
-        if (finds_ordinals) ids.visit([&](auto* given) { find_ordinals(given); });
       }
       if (is_last) break;
       planner_.place_and_clear();
     }
-    typename Ordinals<kFills>::Batch first;
+    const Integers ids = params_.picks.ids;
+    Ordinals::Batch first;
     if (PlanningTeam::holds_this_warp())
       find_shares();
     else
-      ids.visit([&](auto* given) { prepare_to_assign(given, first); });
+      ids.visit([&](auto* given) { find_ordinals(given, first); });
     __syncthreads();
     if (ordinals_.has_picks())
       ids.visit([&](auto* given) { ordinals_.assign(planner_.copies, assigner_, given, first); });
@@ -105,6 +100,8 @@ class BlockDispatcher {
     else
       planner_.plan.add_unsplit(CountingTeam(), planner_.copies, planner_.builder);
     __syncthreads();
+    if (!kFills || !is_given)
+      if (PlanningTeam::holds_this_warp()) Cluster::arrive_with_no_news();
   }
 
   // Several threads share an expert's rows.
@@ -146,31 +143,24 @@ class BlockDispatcher {
     Cluster::arrive_with_no_news();
   }
 
-  __device__ __forceinline__ void read_rows_of_counts() const {
+  template <class Id>
+  __device__ __forceinline__ void find_ordinals(const Id* ids, Ordinals::Batch& first) const {
+    const Copies& copies = planner_.copies;
+    const Copies::Sizes sizes = *copies.sizes;
     each_from_the_end(params_.by_rank.rows, [&](int row) { compare_checksum_of(row); });
     if (writes_traffic())
       each_from_the_end(shape_.slots, [&](int i) { assigner_.read_arriving(counts(), i); });
-  }
-
-  template <class Id>
-  __device__ __forceinline__ void find_ordinals(const Id* ids) const {
-    const int splits = kFills && params_.by_expert ? shape_.experts : planner_.copies.sizes->splits;
-    if (ordinals_.has_picks()) ordinals_.count(assigner_, ids, params_.picks.valid_size(), splits);
-    ordinals_.sum(splits);
+    const bool has_picks = ordinals_.has_picks();
+    if (has_picks) ordinals_.count(assigner_, ids, params_.picks.valid_size(), sizes.splits);
+    ordinals_.sum(sizes.splits);
     Cluster::arrive_with_no_news();
-  }
-
-  template <class Id>
-  __device__ __forceinline__ void prepare_to_assign(const Id* ids,
-                                                    Ordinals<kFills>::Batch& first) const {
-    if (kFills && params_.by_expert) RoutingTeam().sync();  // else find_ordinals() had a barrier
     if (writes_traffic())
       each_from_the_end(shape_.per_rank.value(), [&](int i) { assigner_.sum_arriving(i); });
     if (writes_traffic() && params_.recording.rows)
       each_from_the_end(shape_.experts, [&](int expert) {
         params_.recording.add(expert, shape_.experts, planner_.plan.total(expert));
       });
-    if (ordinals_.has_picks()) first = ordinals_.load(planner_.copies, ids, 0);
+    if (has_picks) first = ordinals_.load(copies, ids, 0);
   }
 
   const DispatchParams& params_;
@@ -178,7 +168,7 @@ class BlockDispatcher {
   uint32_t *const call_, *const earlier_;
   const BlockPlanner<kFills> planner_;
   const Assigner assigner_;
-  const Ordinals<kFills> ordinals_;
+  const Ordinals ordinals_;
 };
 
 template <bool kFills>
@@ -193,11 +183,6 @@ cudaError_t launch_dispatch(const DispatchArguments& arguments, const Device& de
   constexpr int kRoundsForOneBlock = 4;  // of 32 picks a warp; up to this, a cluster saves nothing
   LaidOut<DispatchParams> params{{arguments, kRoutingThreads / 32}};
   int& routing_warps = params.arguments.routing_warps;
-  // With half of the slots spare, there are counters for every expert anyway.
-  params.arguments.by_expert =
-      kFills && arguments.setup.shape.max_splits() == arguments.setup.shape.experts;
-  if (params.arguments.by_expert)
-    params.arguments.by_expert = device.fits(params.lay_out<BlockDispatcher<kFills>>());
   size_t bytes;
   while (!device.fits(bytes = params.lay_out<BlockDispatcher<kFills>>()) && routing_warps > 1)
     --routing_warps;

@@ -3,8 +3,6 @@
 // Each "routing" warp has a stretch of the picks, and counts their splits in order. Sums of those
 // counts over the earlier warps and blocks then complete each ordinal, without a race. Until the
 // quotas are known, the result holds a pick's ordinal within its stretch in the place of its slot.
-// With `by_expert`, every expert counts as a split here. That work can then run beside the placer.
-//
 // Invariant: a block writes only its own shared memory, and others read that only between the two
 // cluster barriers. Every thread of the cluster passes both, each in two halves.
 #pragma once
@@ -21,12 +19,10 @@ using RoutingTeam = PartOfBlock<kPlanningThreads, kRoutingThreads, 2>;
 
 struct DispatchParams : DispatchArguments {
   int routing_warps;  // in a block; each needs a counter for every split
-  bool by_expert;     // whether every expert has counters, so that the splits need not be known
   int64_t stretch;    // the picks of one such warp, a multiple of 32
 };
 
 // The threads of RoutingTeam call each function, in this order.
-template <bool kMayCountExperts>
 class Ordinals {
  public:
   // One thread's next picks.
@@ -39,7 +35,7 @@ class Ordinals {
   LPLB_HOST_DEVICE Ordinals(Arena& shared, const DispatchParams& params)
       : params_(params),
         most_splits_(params.setup.shape.max_splits()),
-        block_counts_(take_first_counters(shared)),
+        block_counts_(shared.take<uint32_t>(most_splits_)),
         warp_counts_(shared.take<uint32_t>(params.routing_warps * most_splits_)) {}
 
   // The other routing warps call only sum(). Each instruction of theirs would delay the plan.
@@ -60,9 +56,8 @@ class Ordinals {
 #pragma unroll 1
     for (int64_t at = begin() + lane_id(); at - lane_id() < end; at += 32) {
       const Expert expert = assigner.look_up(next_id);
-      const bool counts_id = kMayCountExperts && params_.by_expert && is_routed(next_id, splits);
-      const int split = counts_id ? next_id : expert.split();
       next_id = id_at(at + 32);
+      const int split = expert.split();
       const uint32_t in_earlier_rounds = split >= 0 ? counts[split] : 0;
       const uint32_t peers = __match_any_sync(kFullWarp, split);
       const int ordinal = in_earlier_rounds + __popc(peers & ((1u << lane_id()) - 1));
@@ -109,11 +104,7 @@ class Ordinals {
     for (int k = 0; k < Batch::kSize; ++k) {
       const int split = batch.splits[k] =
           pending[k] <= kPending ? copies.experts[experts[k]].split() : -1;
-      const bool by_expert = kMayCountExperts && params_.by_expert;
-      batch.ordinals[k] =
-          split < 0 ? 0 : counts[by_expert ? experts[k] : split] + (kPending - pending[k]);
-      if (by_expert && pending[k] <= kPending && split < 0)
-        results<Id>()[at + 32 * k] = copies.experts[experts[k]].slot();
+      batch.ordinals[k] = split < 0 ? 0 : counts[split] + (kPending - pending[k]);
     }
     return batch;
   }
@@ -137,12 +128,6 @@ class Ordinals {
 
  private:
   static constexpr int kPending = -2;  // less the ordinal
-
-  // Counters by expert are in use while the placer works, so they cannot have its memory.
-  LPLB_HOST_DEVICE uint32_t* take_first_counters(Arena& shared) const {
-    if (kMayCountExperts && params_.by_expert) shared.end_lending();
-    return shared.take<uint32_t>(most_splits_);
-  }
 
   __device__ __forceinline__ static int warp() { return unsigned(RoutingTeam::member()) / 32; }
   __device__ __forceinline__ int64_t begin() const {

@@ -43,13 +43,11 @@ class Arena {
     return reinterpret_cast<T*>(memory_ + offset);
   }
 
-  // The arrays that `make` takes have the memory of all that are taken later, up to end_lending().
+  // The arrays that `make` takes have the memory of all that are taken later.
   template <class Make>
   LPLB_HOST_DEVICE auto lend(Make make) {
     return without_advancing(make, lent_);
   }
-
-  LPLB_HOST_DEVICE void end_lending() { next_ = used(); }
 
   // The same, but only up to end_sharing().
   template <class Make>

@@ -25,9 +25,10 @@
 //             signals of their own. That stream starts after the rank's earlier work.
 //
 // Why no signal is lost. Barrier n uses set n % 2 of the signals. A rank enters barrier n + 2 only
-// after every other has signalled n + 1, and so has finished reading the signals of n. Invariant:
-// no rank is more than one barrier ahead. n lives on the device, so it counts a graph's replays
-// too.
+// after every other has signalled n + 1, and so has finished reading the signals of n.
+// n lives on the device, so it counts a graph's replays too.
+//
+// Invariant: no rank is more than one barrier ahead.
 //
 // A signal carries a checksum of what the rank is doing. So ranks that are out of step get an
 // error, as do those that wait past the time-out, and neither goes on to read.

@@ -32,7 +32,7 @@ def amounts(quotas: Tensor, hidden: int, inner: int) -> Tensor:
 
 # Microseconds on an H100 in bfloat16, fitted by `benchmarks.step_model`. They are for: a call; a
 # million weights of each slot, slot in use and tile; a million inputs; a million activations.
-H100_PRICES = 81.73, 0.9089, 0.3864, 0.9172, 10.77, 17.99
+H100_PRICES = 80.67, 0.9915, 0.3013, 0.9364, 11.86, 15.59
 
 
 class Step(NamedTuple):
