@@ -227,6 +227,17 @@ def test_autocast(device, compute):
 
 
 @on_ranks(2)
+def test_ddp_is_refused_unless_it_ignores_the_experts(device):
+    wrapper = nn.parallel.DistributedDataParallel
+    with pytest.raises(ValueError, match=r"takes weights.* for a replica"):
+        wrapper(sharded_model(device, "swiglu", as_dtensors=False))(*own_batch(device, 0))
+    model = sharded_model(device, "swiglu", as_dtensors=False)
+    experts = [name for name, _ in model.experts.named_parameters("experts")]
+    wrapper._set_params_and_buffers_to_ignore_for_model(model, experts)
+    assert_close(wrapper(model)(*own_batch(device, 0)), own_part(Model()(*batch(0))))
+
+
+@on_ranks(2)
 def test_a_deep_copy_has_its_own_weights(device):
     model, twin = sharded_model(device, "own"), Model()
     reference = copy.deepcopy(model)

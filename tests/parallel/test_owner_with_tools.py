@@ -237,6 +237,36 @@ def test_a_step_with_no_sync_is_refused(device, options):
     assert_step_is_refused(model, optimizer, "no sync_gradients")
 
 
+@on_ranks(2)
+def test_a_step_with_a_closure_and_a_gradient_for_the_input_alone(device):
+    model, ours, twin, theirs = trained_pair(device)
+    move_all(model, 1)
+
+    def closure(syncs=True):
+        ours.zero_grad()
+        backward(model, 1)
+        if syncs:
+            training.sync_gradients(model, average=False)
+        x, skip = (own_part(tensor).to(device) for tensor in batch(2))
+        torch.autograd.grad(model(x.requires_grad_(), skip).sum(), x)
+
+    with pytest.raises(RuntimeError, match="no sync_gradients"):
+        ours.step(closure=lambda: closure(syncs=False))
+    ours.step(closure), step(twin, theirs, 1)
+    assert_slots_hold(model, twin)
+
+
+def test_an_average_by_hand_is_refused_after_a_move(device):
+    layer = ExpertParallel(weights_of(0), feed_forward, Balancer(NO_COPIES, 1)).to(device)
+    average, converted = copy.deepcopy(layer), copy.deepcopy(layer)
+    layer.move(NO_COPIES[::-1])
+    for ours, theirs in zip(average.parameters(), layer.parameters(), strict=True):
+        ours.data.lerp_(theirs.data, 0.5)
+    with pytest.raises(RuntimeError, match="Move an average together"):
+        average.state_dict()
+    assert_close(converted.float().gather_weights(), weights_of(0), 1e-6)
+
+
 @pytest.mark.parametrize("foreach", [None, True])
 @on_ranks(2)
 def test_torchs_clipping_by_norm_is_refused_and_other_uses_are_not(device, foreach):
@@ -246,8 +276,8 @@ def test_torchs_clipping_by_norm_is_refused_and_other_uses_are_not(device, forea
     for one in model, twin:
         nn.utils.clip_grad_value_(one.parameters(), 0.5, foreach=foreach)
         for weight in one.parameters():
+            nn.utils.get_total_norm(weight.grad)
             weight.grad.mul_(0.5)
-        nn.utils.get_total_norm([weight.grad for weight in one.parameters()])
     training.clip_grad_norm_(model, 0.1), nn.utils.clip_grad_norm_(twin.parameters(), 0.1)
     ours.step(), theirs.step()
     assert_slots_hold(model, twin)

@@ -174,7 +174,9 @@ def test_a_step_compiles_whole_and_can_be_captured(device, compute):
         for _ in range(2):
             ids.copy_((ids + 3) % EXPERTS)
             graph.replay()
-            assert_close(captured, (step(compiled), step(eager)), 0 if compute == "swiglu" else 1e-5)
+            assert_close(
+                captured, (step(compiled), step(eager)), 0 if compute == "swiglu" else 1e-5
+            )
 
 
 @on_ranks(2)

@@ -62,15 +62,14 @@ def _shares(arguments: Namespace) -> Tensor:
         experts = _DEFAULT_EXPERTS if arguments.experts is None else arguments.experts
         check_int("--experts", experts, 1, MAX_EXPERTS)
         check_number("--skew", arguments.skew, 0, 10)
-        return (
-            torch.randn(experts, generator=torch.Generator().manual_seed(0)) * arguments.skew
-        ).exp()
+        normal = torch.randn(experts, generator=torch.Generator().manual_seed(0))
+        return torch.exp(normal * arguments.skew)
     totals = read_load(arguments.load, Reading(arguments.experts, arguments.layout)).totals
     loaded = totals.any(1).nonzero()[:, 0].tolist()
     layer = arguments.layer if arguments.layer is not None else next(iter(loaded), 0)
     if layer not in loaded:
         raise ValueError(f"{arguments.load}: layer {layer} has no load; these have: {loaded}")
-    return totals[layer] / totals[layer].sum()
+    return torch.div(totals[layer], totals[layer].sum())
 
 
 def _check_and_time(sizes: Sizes, shares: Tensor, repeats: int, device: torch.device) -> None:

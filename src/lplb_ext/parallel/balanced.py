@@ -147,12 +147,28 @@ class BalancedExperts(Layer):
             )
         if hasattr(weight, "to_local"):
             weight = _local_shard(name, weight, self.balancer.exchange_group)
+        elif self.balancer.num_ranks > 1 and not torch.compiler.is_compiling():
+            _check_is_no_replica(name, weight, self.balancer.exchange_group)
         if weight.dim() == 0 or weight.shape[0] != self._own_experts:
             raise ValueError(
                 f"weights[{name!r}] has shape {tuple(weight.shape)}, but needs "
                 f"({self._own_experts}, ...): this rank's experts"
             )
         return weight
+
+
+def _check_is_no_replica(name: str, weight: Tensor, group: Group) -> None:
+    """Of the DistributedDataParallel whose forward is running, if any."""
+    wrapper = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    if wrapper is None:
+        return
+    ours, theirs = (dist.get_process_group_ranks(one) for one in (group, wrapper.process_group))
+    source = weight if weight._base is None else weight._base
+    if len(set(ours) & set(theirs)) > 1 and any(p is source for p in wrapper._module_parameters):
+        raise ValueError(
+            f"DistributedDataParallel takes weights[{name!r}] for a replica, and has overwritten "
+            "it with rank 0's experts. Use DTensors and FSDP2, or have it ignore the experts"
+        )
 
 
 def _local_shard(name: str, weight: Any, group: Group) -> Tensor:  # noqa: ANN401

@@ -7,6 +7,9 @@ import copy
 import weakref
 from typing import Any
 
+import torch
+
+from lplb_ext.parallel.owner.drift import fingerprint
 from lplb_ext.parallel.owner.weights import SlotWeights
 
 
@@ -16,7 +19,8 @@ class Lineage:
     def __init__(self, slots: SlotWeights) -> None:
         self._slots = slots
         self._copies: weakref.WeakSet[Lineage] = weakref.WeakSet()
-        self._versions_when_left: list[int] | None = None  # by the original, for another placement
+        # The weights' fingerprints when the original moved away from this copy's placement.
+        self._when_left: dict[tuple[str, torch.dtype], int] | None = None
         self._is_trained = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Lineage":
@@ -27,14 +31,14 @@ class Lineage:
         return Lineage, (self._slots,)
 
     def after_move(self) -> None:
-        self._versions_when_left = None
+        self._when_left = None
         for other in self._copies:
             if not other._was_written():
                 is_left = other._slots.phy2log != self._slots.phy2log
-                other._versions_when_left = other._versions() if is_left else None
+                other._when_left = other._fingerprints() if is_left else None
 
     def after_load(self) -> None:
-        self._versions_when_left = None
+        self._when_left = None
 
     def after_backward(self) -> None:
         """A copy that is trained is no average."""
@@ -49,8 +53,12 @@ class Lineage:
             )
 
     def _was_written(self) -> bool:
-        before = self._versions_when_left
-        return not self._is_trained and before is not None and before != self._versions()
+        before = self._when_left
+        if self._is_trained or before is None or self._slots.is_capturing:
+            return False
+        return any(before.get(key, now) != now for key, now in self._fingerprints().items())
 
-    def _versions(self) -> list[int]:
-        return [w._version for w in self._slots.named().values() if not w.is_inference()]
+    def _fingerprints(self) -> dict[tuple[str, torch.dtype], int]:
+        """By dtype, since a conversion is no write. A write to `.data` would escape a version."""
+        weights = self._slots.named().items()
+        return {(name, w.dtype): fingerprint(w) for name, w in weights if not w.is_meta}

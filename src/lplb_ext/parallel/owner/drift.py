@@ -29,7 +29,7 @@ def check_copies(slots: SlotWeights) -> None:
     """Raises on all ranks if two copies of an expert differ by more than rounding explains."""
     pairs = to_first_copies(slots.phy2log)
     weights = {name: weight for name, weight in slots.named().items() if weight.requires_grad}
-    if not pairs or (slots.device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+    if not pairs or slots.is_capturing:
         return
     own = {name: _sample(w.reshape(len(w), -1), _SAMPLES).double() for name, w in weights.items()}
     by_rank = slots.from_all_ranks(own)

@@ -68,8 +68,10 @@ class WholeGradient(ObservedTensor):
         if function in (torch.linalg.vector_norm, torch._foreach_norm):
             for gradient in given:
                 gradient._norm_was_taken = True
-        elif function in (Tensor.mul_, torch._foreach_mul_) and any(
-            gradient._norm_was_taken for gradient in given
+        elif (
+            function in (Tensor.mul_, torch._foreach_mul_)
+            and isinstance(args[-1], Tensor)  # a factor that was computed, and no plain number
+            and any(gradient._norm_was_taken for gradient in given)
         ):
             raise RuntimeError(
                 "torch's clip_grad_norm_ sees only this rank's slots of an ExpertParallel. Call "

@@ -10,6 +10,7 @@ import re
 import weakref
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo  # the public one imports dynamo at once
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -74,7 +75,27 @@ def _before_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> N
 
 
 @_disable_dynamo
-def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+def _before_step(
+    optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """`args` begins with the optimizer. A closure makes the gradients, so the checks follow it."""
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        _prepare_step(optimizer)
+        return None
+
+    def then_prepare() -> object:
+        loss = closure()
+        with torch.no_grad():
+            _prepare_step(optimizer)
+        return loss
+
+    if len(args) > 1:
+        return (args[0], then_prepare, *args[2:]), kwargs
+    return args, {**kwargs, "closure": then_prepare}
+
+
+def _prepare_step(optimizer: Optimizer) -> None:
     parameters, by_weight = optimizer_state.parameters_of(optimizer), _layers_by_weight()
     if any(vars(parameter).get(_REPLACED) for parameter in parameters):
         raise RuntimeError(

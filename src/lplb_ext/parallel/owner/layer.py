@@ -154,6 +154,7 @@ class ExpertParallel(Layer):
                 "the layer's experts have moved between this forward pass and its backward pass. "
                 "Move or rebalance after backward"
             )
-        self._gradients.to_parts()
-        self._gradients.awaits_sync = True
-        self._lineage.after_backward()
+        if torch.autograd._is_checkpoint_valid():  # which it is in backward(), and not in grad()
+            self._gradients.to_parts()
+            self._gradients.awaits_sync = True
+            self._lineage.after_backward()

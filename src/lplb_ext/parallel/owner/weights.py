@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Mapping
 from typing import Any
+from uuid import uuid4
 
 import torch
 from torch import Tensor, nn
@@ -52,7 +53,7 @@ class SlotWeights:
             is_frozen = isinstance(given, nn.Parameter) and not given.requires_grad
             weight = nn.Parameter(own, requires_grad=own.is_floating_point() and not is_frozen)
             if isinstance(given, nn.Parameter):  # so that a guard can tell that a tie was lost
-                vars(weight)["_lplb_origin"] = vars(given).setdefault("_lplb_origin", object())
+                vars(weight)["_lplb_origin"] = vars(given).setdefault("_lplb_origin", uuid4().hex)
             self.parameters.register_parameter(name, weight)
         self._forget()
 
@@ -80,6 +81,11 @@ class SlotWeights:
     @property
     def device(self) -> torch.device:
         return self.balancer.phy2log.device
+
+    @property
+    def is_capturing(self) -> bool:
+        """Then the host cannot read the device."""
+        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
     @property
     def ranks(self) -> Ranks:
@@ -117,9 +123,7 @@ class SlotWeights:
         """The host reads the balancer's placement only after something has written to it."""
         buffer = self.balancer.phy2log
         state = id(buffer), 0 if buffer.is_inference() else buffer._version
-        if state == self._verified or buffer.is_meta:
-            return
-        if buffer.is_cuda and torch.cuda.is_current_stream_capturing():
+        if state == self._verified or buffer.is_meta or self.is_capturing:
             return
         if buffer.tolist() != self.phy2log:
             raise RuntimeError(

@@ -67,8 +67,8 @@ class _Fused(torch.autograd.Function):
     def forward(
         ctx: Context, batch: PeerBatch, x: Tensor, gates: Tensor, gate_up: Tensor, down: Tensor
     ) -> Tensor:
-        y: Tensor
-        y, *kept = _ops._peer_swiglu(x, gates, gate_up, down, *batch)
+        results: Sequence[Tensor] = _ops._peer_swiglu(x, gates, gate_up, down, *batch)
+        y, *kept = results
         ctx.batch = batch
         ctx.save_for_backward(x, gate_up, down, *kept)
         return y
