@@ -121,9 +121,10 @@ def test_real_loads(lplb, data):
     report = lplb(
         "replay --ranks 32 --redundant 32 --tokens 512 --json", current, "--history", history
     )
-    means = [method["mean"] for method in report["imbalance"].values()]
-    assert means[:3] == pytest.approx([1.249, 1.161, 1.155], abs=0.005)
-    assert means[3] < 1.07
+    expected = {"in_order": 2.635, "even": 1.249, "barrier": 1.161, "exact": 1.155}
+    means = {name: report["imbalance"][name]["mean"] for name in expected}
+    assert means == pytest.approx(expected, abs=0.005)
+    assert report["imbalance"]["placed_exact"]["mean"] < 1.07
 
 
 @pytest.mark.parametrize(

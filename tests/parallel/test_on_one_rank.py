@@ -101,7 +101,15 @@ def test_any_batch_in_float64(device, owns, way, tokens, top_k, seed):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        torch.float64,
+        torch.float32,
+        pytest.param(torch.float16, marks=pytest.mark.half_products),
+        pytest.param(torch.bfloat16, marks=pytest.mark.half_products),
+    ],
+)
 @pytest.mark.parametrize(("hidden", "inner"), [(64, 1040), (7, 5)])
 def test_swiglu_in_each_type(device, dtype, hidden, inner):
     layer, weights = make_layer(None, "swiglu", device, dtype, hidden=hidden, inner=inner)

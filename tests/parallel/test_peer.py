@@ -305,7 +305,14 @@ def test_on_a_gpu_ranks_out_of_step_or_absent_are_errors(cuda, message):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("dtype", "hidden"), [(torch.bfloat16, 16), (torch.float32, 5)])
+@pytest.mark.parametrize(
+    ("dtype", "hidden"),
+    [
+        pytest.param(torch.bfloat16, 16, marks=pytest.mark.half_products),
+        (torch.float32, 16),
+        (torch.float32, 5),
+    ],
+)
 def test_every_kernel_with_ranks_that_take_turns(cuda, dtype, hidden):
     """The sanitizers run one kernel at a time. So threads meet on the host, and not in kernels."""
     peers, turn = StreamsAsRanks(2, EXPERTS), threading.Barrier(2)
