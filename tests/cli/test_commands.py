@@ -1,5 +1,7 @@
 import json
+import os
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -114,6 +116,13 @@ def test_the_plot_keeps_a_file_name_as_text(lplb):
     Path("load.json").rename(r"$\bad$.json")
     lplb(r"replay $\bad$.json --plot out.png")
     assert Path("out.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("name", [b"caf\xe9.json", b"a\x01b.json"])
+def test_a_file_name_that_cannot_be_printed(lplb, name):
+    path = Path("load.json").rename(os.fsdecode(name))
+    assert "\N{REPLACEMENT CHARACTER}" in lplb("replay --plot out.svg", path)
+    assert ElementTree.parse("out.svg").getroot().tag.endswith("svg")
 
 
 def test_real_loads(lplb, data):

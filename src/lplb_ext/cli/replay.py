@@ -45,7 +45,11 @@ def _replay(arguments: Namespace) -> Report:
     step_model = _step_model(arguments, load, cost)
     runs, notes = _runs(arguments, load)
     names = labels(bool(arguments.placement), tile)
-    report = Report(arguments.file.name, runs, names, cost is not None, notes)
+    # A file's name may hold control characters, or bytes that are not UTF-8. No SVG can.
+    name = "".join(
+        c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in arguments.file.name
+    )
+    report = Report(name, runs, names, cost is not None, notes)
     totals = load.totals
     if not totals.any():
         notes.append(f"{arguments.file} holds no load: every count is zero.")

@@ -66,10 +66,18 @@ def _csv_rows(lines: Iterator[str]) -> Iterator[_Row]:
     above, separator, header, columns = _find_header(lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     for cells in reader:
-        if not "".join(cells).strip() or cells[0].startswith("#") or cells == header:
+        if not "".join(cells).strip() or cells == header:
+            continue
+        is_short, has_hash = len(cells) <= max(columns.values()), cells[0].startswith("#")
+        if cells[0].startswith("# ") or (has_hash and is_short):
             continue
         with naming(f"line {above + reader.line_num}"):
-            if len(cells) <= max(columns.values()) or "".join(cells[len(header) :]).strip():
+            if has_hash:  # as a spreadsheet's errors do, such as #N/A
+                raise ValueError(
+                    f"starts with {cells[0][:40]!r}, which is no valid cell. "
+                    "If the line is a comment, put a space after the #"
+                )
+            if is_short or "".join(cells[len(header) :]).strip():
                 raise ValueError(f"has {len(cells)} cells, but the header has {len(header)}")
             yield _row(cells, columns)
 
