@@ -10,6 +10,8 @@ from transformers import DeepseekV3Config
 
 from lplb_ext.sglang import plugin
 
+FP8_BLOCK = 128
+
 
 class StandIns(MetaPathFinder, Loader):
     """For packages that SGLang imports on the way, and that are tied to its version of torch."""
@@ -26,6 +28,17 @@ class StandIns(MetaPathFinder, Loader):
         pass
 
 
+def check_sizes():
+    """What a server finds out only when it loads the weights, or captures its graphs."""
+    from sglang.srt.environ import envs
+    from sglang.srt.runtime_context import get_exec, get_parallel
+
+    dense_ranks = get_parallel().moe_dense_tp_size or get_parallel().tp_size
+    assert DeepseekV3Config().intermediate_size // dense_ranks % FP8_BLOCK == 0
+    largest_batch = get_exec().graph.cuda_graph_config.decode.max_bs
+    assert largest_batch <= envs.SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK.get()
+
+
 def decide(command, model):
     from sglang.srt.eplb.lplb_solver import assert_lplb_supported_model
     from sglang.srt.runtime_context import get_context
@@ -38,6 +51,7 @@ def decide(command, model):
     except ValueError as error:
         return str(error)
     get_context().set_server_args(arguments)
+    check_sizes()
     return plugin._wants_us(unpublished=False), plugin._all_processes_have_us()
 
 
