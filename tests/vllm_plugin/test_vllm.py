@@ -138,13 +138,13 @@ def check_an_asynchronous_rebalance(config, replicas):
         assert_balanced(phy2log, *select(layer, dist.get_rank() // replicas, 60, 7), replicas)
 
 
-def assert_steps_aside(config, cause):
+def assert_steps_aside(config, cause, **options):
     from vllm.distributed.eplb.policy import DefaultEplbPolicy
 
     plugin.warn_once.cache_clear()
     with patch.object(logging.getLogger("lplb_ext"), "handle") as handle:
         for _ in range(2):
-            model, state = worker.load(config)
+            model, state = worker.load(config, **options)
     (warning,) = handle.call_args_list
     assert cause in warning.args[0].getMessage()
     assert type(state.policy) is DefaultEplbPolicy
@@ -159,6 +159,7 @@ def check_what_is_not_supported(config, replicas):
     for name in "enable_dbo", "enable_elastic_ep", "enable_fault_tolerance":
         with patch.object(parallel, name, True):
             assert_steps_aside(config, "--" + name.replace("_", "-"))
+    assert_steps_aside(config, "--pipeline-parallel-size", layers_elsewhere=2)
     with patch.object(base_router, "eplb_map_to_physical_and_record", lambda topk_ids: None):
         assert_steps_aside(config, "does not fit this vLLM")
 

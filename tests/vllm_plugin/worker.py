@@ -68,13 +68,17 @@ def groups(folder, rank, tensor_parallel, data_parallel):
         yield config
 
 
-def load(config, naive=False):
-    """With `naive`, the layers gather all tokens before they route."""
+def load(config, naive=False, layers_elsewhere=0):
+    """With `naive`, the layers gather all tokens before they route.
+
+    `layers_elsewhere` are counted as DeepSeek counts those of other pipeline stages.
+    """
     from vllm.distributed.eplb.eplb_state import EplbState
     from vllm.model_executor.model_loader.utils import initialize_model
 
     config.compilation_config.static_forward_context.clear()
     model = initialize_model(config)
+    model.num_moe_layers += layers_elsewhere
     for layer in [] if naive else model.moe_layers:
         layer._quant_method._init_moe_kernel(layer.routed_experts)
     state = EplbState(config.parallel_config, torch.device("cpu"))

@@ -147,6 +147,8 @@ def _obstacle(state: Any, model: Any) -> str | None:
         "--enable-fault-tolerance": config.enable_fault_tolerance,
         "micro-batches (--enable-dbo, --ubatch-size)": config.use_ubatching,
         "--prefill-context-parallel-size": config.prefill_context_parallel_size > 1,
+        # DeepSeek sizes vLLM's tables for the layers of all stages, and lists only this stage's.
+        "--pipeline-parallel-size with this model": len(layers) != model.num_moe_layers,
         f"more than {MAX_EXPERTS} slots or {MAX_RANKS} ranks": (
             model.num_physical_experts > MAX_EXPERTS
             or model.num_physical_experts > MAX_RANKS * model.num_local_physical_experts
