@@ -1,6 +1,13 @@
-"""Argument checks that several subjects share."""
+"""Checks that several subjects share."""
 
 from numbers import Real
+
+import torch
+
+
+def is_capturing(device: torch.device) -> bool:
+    """While a CUDA graph is captured, the host can neither read the device nor wait for it."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def check_int(name: str, value: int, least: int, most: int) -> None:

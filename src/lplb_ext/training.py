@@ -162,7 +162,7 @@ def _converted(
     state_dict: dict[str, Any],
     convert: Callable[[SlotWeights, Tensor, str, Tensor], object],
 ) -> dict[str, Any]:
-    owners = {id(w): layer._slots for layer in _parts(model)[0] for w in layer.weights.parameters()}
+    owners = _slots_by_weight(_parts(model)[0])
     weights, numbers = (
         [entry for group in groups for entry in group["params"]]
         for groups in (optimizer.param_groups, state_dict["param_groups"])
@@ -188,8 +188,13 @@ def _parts(model: nn.Module) -> tuple[list[ExpertParallel], list[nn.Parameter]]:
         raise ValueError("the model has no ExpertParallel layer, but needs one")
     if len({layer.balancer.exchange_group for layer in layers}) > 1:
         raise ValueError("the model's layers have different groups, but need the same")
-    experts = {id(weight) for layer in layers for weight in layer.weights.parameters()}
+    experts = _slots_by_weight(layers)
     return layers, [p for p in model.parameters() if p.requires_grad and id(p) not in experts]
+
+
+def _slots_by_weight(layers: list[ExpertParallel]) -> dict[int, SlotWeights]:
+    """By the `id` of each of the layers' weights."""
+    return {id(weight): layer._slots for layer in layers for weight in layer.weights.parameters()}
 
 
 def _check_same_start(
@@ -199,15 +204,12 @@ def _check_same_start(
     new = {name: p for name, p in model.named_parameters() if _COMPARED not in vars(p)}
     if not new:
         return
-    experts = {id(weight) for layer in layers for weight in layer.weights.parameters()}
-    shared, own = (
-        {
-            f"a hash of {name}": fingerprint(p)
-            for name, p in new.items()
-            if (id(p) in experts) == kind
-        }
-        for kind in (False, True)
-    )
+    experts = _slots_by_weight(layers)
+    shared: dict[str, int] = {}  # alike on all ranks
+    own: dict[str, int] = {}  # alike among replicas
+    for name, parameter in new.items():
+        hashes = own if id(parameter) in experts else shared
+        hashes[f"a hash of {name}"] = fingerprint(parameter)
     device = layers[0]._slots.device
     # Every rank learns of a difference between any two replicas, so that all raise.
     by_rank = all_gather_object((shared, all_gather_object(own, replicas, device)), job, device)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo  # the public one imports dynamo at once
 from torch.utils._python_dispatch import _disable_current_modes
 
-from lplb_ext._checks import check_int
+from lplb_ext._checks import check_int, is_capturing
 from lplb_ext._collectives import Group, all_gather_object
 from lplb_ext.balance.balancer import Balancer, NumValid
 from lplb_ext.balance.checks import MAX_COUNT
@@ -138,7 +138,7 @@ class Layer(nn.Module, ABC):
 
     def _compare_calls(self, batch: Batch, device: torch.device) -> None:
         """On the host, for a clear error in the first call. Later, the barriers compare them."""
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if is_capturing(device):
             return
         call: agreement.Call | str
         with unseen_by_checkpointing():

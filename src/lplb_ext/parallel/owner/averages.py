@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from lplb_ext._checks import is_capturing
 from lplb_ext.parallel.owner.drift import fingerprint
 from lplb_ext.parallel.owner.weights import SlotWeights
 
@@ -54,7 +55,7 @@ class Lineage:
 
     def _was_written(self) -> bool:
         before = self._when_left
-        if self._is_trained or before is None or self._slots.is_capturing:
+        if self._is_trained or before is None or is_capturing(self._slots.device):
             return False
         return any(before.get(key, now) != now for key, now in self._fingerprints().items())
 

@@ -5,6 +5,7 @@ import zlib
 import torch
 from torch import Tensor
 
+from lplb_ext._checks import is_capturing
 from lplb_ext.parallel.owner.weights import SlotWeights
 from lplb_ext.parallel.transfers import to_first_copies
 
@@ -29,7 +30,7 @@ def check_copies(slots: SlotWeights) -> None:
     """Raises on all ranks if two copies of an expert differ by more than rounding explains."""
     pairs = to_first_copies(slots.phy2log)
     weights = {name: weight for name, weight in slots.named().items() if weight.requires_grad}
-    if not pairs or slots.is_capturing:
+    if not pairs or is_capturing(slots.device):
         return
     own = {name: _sample(w.reshape(len(w), -1), _SAMPLES).double() for name, w in weights.items()}
     by_rank = slots.from_all_ranks(own)

@@ -100,6 +100,11 @@ class Gradients:
     def are_whole(self) -> bool:
         return self._to_parts is not None and self._to_parts.is_waiting
 
+    @property
+    def are_whole_and_present(self) -> bool:
+        """`zero_grad` may have dropped some since the sync."""
+        return self.are_whole and len(self.present()) == len(self.slots.trained())
+
     def present(self) -> list[Tensor]:
         return _gradients_of(self.slots)
 

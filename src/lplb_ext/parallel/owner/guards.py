@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lplb_ext.parallel.owner import optimizer_state
 from lplb_ext.parallel.owner.gradients import Gradients
-from lplb_ext.parallel.owner.weights import NO_ADAPTERS, USE_THE_OTHER_LAYER
+from lplb_ext.parallel.owner.weights import NO_ADAPTERS, ORIGIN, USE_THE_OTHER_LAYER
 
 # These take norms over a whole parameter, or treat it as a replica. drift.py finds any others.
 _NOT_BY_ELEMENT = re.compile("adafactor|lamb(?!da)|lars|lbfgs|novograd|zeroredundancy", re.I)
@@ -103,7 +103,7 @@ def _prepare_step(optimizer: Optimizer) -> None:
             "not train. Make the optimizer after balance()"
         )
     experts = [p for p in parameters if p.requires_grad and id(p) in by_weight]
-    origins = {vars(weight).get("_lplb_origin", id(weight)) for weight in experts}
+    origins = {vars(weight).get(ORIGIN, id(weight)) for weight in experts}
     if len(origins) < len(experts) or any(len(by_weight[id(weight)]) > 1 for weight in experts):
         raise RuntimeError(
             "two ExpertParallel layers have the same parameter, but each trains its own slots, so "

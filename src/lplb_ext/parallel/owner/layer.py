@@ -80,7 +80,7 @@ class ExpertParallel(Layer):
         Call it before the optimizer's step. More calls, also between backward passes, do no harm.
         """
         gradients = self._gradients
-        if not gradients.are_whole or len(gradients.present()) < len(self._slots.trained()):
+        if not gradients.are_whole_and_present:
             gradients.sync()
         gradients.awaits_sync = False
 

@@ -45,11 +45,9 @@ def _agree(
         call = {"phy2log": placement, "the optimizer's state": [(t.shape, t.dtype) for t in states]}
     except (ValueError, TypeError, RuntimeError) as error:
         call = str(error)
-    present = len(gradients.present())
-    is_whole = gradients.are_whole and present == len(slots.trained())
-    calls, kinds = zip(
-        *slots.from_all_ranks((call, "none" if not present else "whole" if is_whole else "parts")),
-        strict=True,
-    )
+    kind = "none"
+    if gradients.present():
+        kind = "whole" if gradients.are_whole_and_present else "parts"
+    calls, kinds = zip(*slots.from_all_ranks((call, kind)), strict=True)
     check_alike(list(calls))
     return placement, set(kinds) not in ({"none"}, {"whole"})

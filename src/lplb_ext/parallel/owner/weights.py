@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lplb_ext._checks import is_capturing
 from lplb_ext._collectives import all_gather_object
 from lplb_ext.balance.balancer import Balancer
 from lplb_ext.parallel.transfers import Ranks, to_first_copies
 
+ORIGIN = "_lplb_origin"  # marks the weights that were made from the same parameter
 USE_THE_OTHER_LAYER = (
     "Use lplb_ext.BalancedExperts, or for a transformers model lplb_ext.transformers.register()"
 )
@@ -53,7 +55,7 @@ class SlotWeights:
             is_frozen = isinstance(given, nn.Parameter) and not given.requires_grad
             weight = nn.Parameter(own, requires_grad=own.is_floating_point() and not is_frozen)
             if isinstance(given, nn.Parameter):  # so that a guard can tell that a tie was lost
-                vars(weight)["_lplb_origin"] = vars(given).setdefault("_lplb_origin", uuid4().hex)
+                vars(weight)[ORIGIN] = vars(given).setdefault(ORIGIN, uuid4().hex)
             self.parameters.register_parameter(name, weight)
         self._forget()
 
@@ -81,11 +83,6 @@ class SlotWeights:
     @property
     def device(self) -> torch.device:
         return self.balancer.phy2log.device
-
-    @property
-    def is_capturing(self) -> bool:
-        """Then the host cannot read the device."""
-        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
     @property
     def ranks(self) -> Ranks:
@@ -123,7 +120,7 @@ class SlotWeights:
         """The host reads the balancer's placement only after something has written to it."""
         buffer = self.balancer.phy2log
         state = id(buffer), 0 if buffer.is_inference() else buffer._version
-        if state == self._verified or buffer.is_meta or self.is_capturing:
+        if state == self._verified or buffer.is_meta or is_capturing(self.device):
             return
         if buffer.tolist() != self.phy2log:
             raise RuntimeError(

@@ -11,6 +11,7 @@ from lplb_ext._library import Context
 from lplb_ext.balance.balancer import Balancer, Route
 from lplb_ext.balance.bound import empty_slots_by_rank, most_picks
 from lplb_ext.parallel.transport.base import Experts, Weights
+from lplb_ext.parallel.transport.peer import Plan
 from lplb_ext.parallel.transport.peer_memory import PeerMemory
 from lplb_ext.parallel.transport.peer_ops import keep_in_order
 
@@ -29,13 +30,13 @@ class PeerBatch(NamedTuple):
         return y
 
     def run(self, experts: Experts, x: Tensor, gates: Tensor, weights: Weights) -> Tensor:
-        _, _, home_ends, copy_ends, _ = self.plan
+        plan = Plan(*self.plan)
         rows = _Scatter.apply(self, x, *weights.values())  # type: ignore[no-untyped-call]
-        home = experts(rows[: self.capacity], home_ends, weights)
+        home = experts(rows[: self.capacity], plan.home_ends, weights)
         copies = home[:0]
-        if copy_ends.shape[0]:
+        if plan.copy_ends.shape[0]:
             fetched = {name: _Fetch.apply(self, weight) for name, weight in weights.items()}  # type: ignore[no-untyped-call]
-            copies = experts(rows[self.capacity :], copy_ends, fetched)
+            copies = experts(rows[self.capacity :], plan.copy_ends, fetched)
         y: Tensor = _Combine.apply(self, home, copies, gates)  # type: ignore[no-untyped-call]
         return y
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lplb_ext import _symmetric
+from lplb_ext._checks import is_capturing
 from lplb_ext._symmetric import Area
 from lplb_ext.parallel.transport.peer_kernels import kernels
 
@@ -43,7 +44,7 @@ class PeerMemory:
         """This rank's view of it, and its address on each rank. It grows as needed."""
         size, made = math.prod(shape) * dtype.itemsize, self._areas.setdefault(name, [])
         if not made or len(made[-1].own) < size:
-            if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            if is_capturing(self.device):
                 raise RuntimeError(
                     'transport="peer" makes its buffers in the first forward and backward pass, so '
                     "run those once before you capture them"
