@@ -98,6 +98,8 @@ def sharded(config, parallelism, device, recomputation):
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.set_force_sum_reduction_for_comms(True)  # gloo has no other
+    # Some weights route evenly by chance, and need no copy. Each rank draws its own shard.
+    torch.manual_seed(dist.get_rank())
     with context.activate_spmd(), torch.no_grad():
         model.to_empty(device=device).init_weights()
     return model, context
