@@ -7,6 +7,7 @@ MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 
 BIN := $(VENV)/bin
 VLLM := $(VENV)/vllm
+VLLM_VERSIONS := 0.35.0 0.36.0
 TITAN := $(VENV)/torchtitan
 PIP := $(BIN)/pip --disable-pip-version-check
 DATA_OPTION := $(if $(DATA),--data=$(DATA))
@@ -27,7 +28,10 @@ test: install $(VENV)/.cudss $(VENV)/.sglang $(VENV)/.torchtitan
 test-vllm: wheel $(VLLM)/.created
 	$(VLLM)/bin/pip install --quiet --force-reinstall --no-deps \
 		"$$(ls -t dist/*.whl | head -1)"
-	$(VLLM)/bin/python -m pytest tests/vllm_plugin
+	for version in $(VLLM_VERSIONS); do \
+		$(VLLM)/bin/pip install --quiet --no-deps vllm==$$version && \
+		$(VLLM)/bin/python -m pytest tests/vllm_plugin || exit 1; \
+	done
 
 # torchtitan's whole models need a newer torch than the other tests have.
 test-torchtitan: wheel $(TITAN)/.created
@@ -41,6 +45,7 @@ test-model: install
 bench: install $(VENV)/.cudss
 	$(BIN)/python -m benchmarks.solve_ipm $(DATA_OPTION)
 	$(BIN)/python -m benchmarks.layer $(DATA_OPTION)
+	$(BIN)/python -m benchmarks.real_batches $(DATA_OPTION)
 	$(BIN)/python -m benchmarks.balance $(DATA_OPTION)
 	$(BIN)/python -m benchmarks.fill $(DATA_OPTION)
 	$(BIN)/python -m benchmarks.peers $(DATA_OPTION)
@@ -127,7 +132,6 @@ $(VLLM)/.created: pyproject.toml | $(VENV)/.created
 	$(PYTHON) -m venv $(VLLM)
 	$(PIP) --python $(VLLM) install --quiet --no-warn-conflicts '$(TORCH)' numpy scipy tqdm \
 		hypothesis pytest --group vllm-imports
-	$(PIP) --python $(VLLM) install --quiet --no-deps vllm==0.35.0
 	touch $@
 
 $(VENV)/.disassemblers: pyproject.toml $(VENV)/.created

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.measure import Call, data_folder, device_us, host_us, print_table, scratch_bytes
-from lplb_ext import Balancer
+from lplb_ext import Balancer, Statistics
 from lplb_ext.balance.ops import WITH_CHECKSUMS
 from tests.judge.loads import (
     SETUPS,
@@ -54,8 +54,14 @@ def route(
     case: Case, tokens: int, *, whole: bool = False, record: bool = False, **options: object
 ) -> Call:
     """The launches of a call of the module on the last rank, or with `whole` those of `route`."""
-    (ids, counts), rank = batch(case, tokens), case.ranks - 1
     balancer = Balancer(case.phy2log, case.ranks, **options).cuda()
+    return _route_on(balancer, case, tokens, whole=whole, record=record)
+
+
+def _route_on(
+    balancer: Balancer, case: Case, tokens: int, *, whole: bool = False, record: bool = False
+) -> Call:
+    (ids, counts), rank = batch(case, tokens), case.ranks - 1
     gathered = torch.cat([counts, counts.new_zeros(case.ranks, 1)], 1)
     op, rows = torch.ops.lplb._route_picks if whole else torch.ops.lplb._dispatch_picks, []
     if record:
@@ -70,7 +76,19 @@ def route(
 
 
 def lookup(case: Case, tokens: int) -> Call:
-    return partial(Balancer(case.phy2log, case.ranks).cuda().lookup, batch(case, tokens)[0])
+    """After `expect`, and with a framework's statistics."""
+    balancer, ids = Balancer(case.phy2log, case.ranks, tile=128).cuda(), batch(case, tokens)[0]
+    balancer.expect(case.counts)
+    enabled, rows = torch.tensor(True, device="cuda"), ids.new_tensor(tokens)
+    statistics = Statistics(ids.new_zeros(len(case.phy2log)), enabled, rows)
+    return partial(balancer.lookup, ids, statistics=statistics)
+
+
+def route_with_stale_index(case: Case, tokens: int) -> Call:
+    """After a write to `phy2log` in place."""
+    balancer = Balancer(np.roll(case.phy2log, 1), case.ranks).cuda()
+    balancer.phy2log.copy_(torch.tensor(case.phy2log))
+    return _route_on(balancer, case, tokens)
 
 
 def mean_and_worst(work: Callable[[Case], Call], layers: list[Case]) -> str:
@@ -118,20 +136,14 @@ def main() -> None:
         (["{}, {}".format(*s), *timings(cases(data, *s)), *SGLANG[s]] for s in SETUPS),
     )
     print_table(["hard case", *ours], ([name, *timings(c)] for name, c in hard_cases(data)))
+    variants = {
+        "with sizes and recording": partial(route, tokens=128, whole=True, record=True),
+        "stale index": partial(route_with_stale_index, tokens=128),
+        "lookup, 4,096 tokens": partial(lookup, tokens=4096),
+    }
+    layers = on_our_placement(data, 32, 32)
     print_table(
-        ["128 tokens; 32, 32", "with sizes", "and recording"],
-        [
-            [
-                "route",
-                *(
-                    mean_and_worst(
-                        partial(route, tokens=128, whole=True, record=record),
-                        on_our_placement(data, 32, 32),
-                    )
-                    for record in (False, True)
-                ),
-            ]
-        ],
+        ["32, 32", "time"], ([name, mean_and_worst(w, layers)] for name, w in variants.items())
     )
     routes = {n: route(cases(data, 32, 32)[TIMED_LAYER], n) for n in (4096, 40960)}
     print_table(

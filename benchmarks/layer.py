@@ -1,4 +1,4 @@
-"""Times a layer of DeepSeek-V3's experts: its slowest rank, plus our route. No exchange."""
+"""Times a layer of DeepSeek-V3's experts: its slowest rank, plus our launches. No exchange."""
 
 from functools import cache, partial
 from pathlib import Path
@@ -12,14 +12,13 @@ from benchmarks.measure import data_folder, device_us, print_table
 from lplb_ext import Balancer
 from lplb_ext.balance.splits import even_quotas, exact_quotas
 from lplb_ext.cli.experts import DTYPES, ExpertTimer
-from tests.judge.loads import Case, cases, on_our_placement
+from tests.judge.loads import TOP_K, Case, cases, deal, on_our_placement, run_pair
 
 HIDDEN, INTERMEDIATE = 7168, 2048
 TILES = {"bfloat16": 256, "float8": 128}
 SETUPS = (16, 32), (32, 32), (64, 64)
 TOKENS = 1, 4, 16, 64, 128, 256, 512, 2048
 LAYERS = slice(None, None, 5)
-MOST_FOR_LOOKUP = 128
 
 
 @cache
@@ -38,46 +37,61 @@ def as_tensors(case: Case) -> tuple[Tensor, int, Tensor]:
     return torch.tensor(case.phy2log), case.ranks, torch.tensor(case.counts)
 
 
-def lookup_quotas(phy2log: Tensor, ranks: int, counts: Tensor) -> Tensor:
-    slots = Balancer(phy2log, ranks).lookup(torch.arange(len(counts)))
-    return torch.zeros_like(phy2log).index_add_(0, slots, counts)
+def quotas_ahead(case: Case, load: np.ndarray, tile: int) -> Tensor:
+    """What the slots get when every rank looks its picks up, after `expect(load)`."""
+    balancer = Balancer(case.phy2log, case.ranks, tile=tile)
+    balancer.expect(load)
+    return quotas_by_lookup(
+        balancer, torch.tensor(np.array(deal(case, 0))).unflatten(1, (-1, TOP_K))
+    )
+
+
+def quotas_by_lookup(balancer: Balancer, ids_by_rank: Tensor) -> Tensor:
+    quotas = torch.zeros(balancer.num_slots, dtype=torch.int64)
+    for rank, ids in enumerate(ids_by_rank):
+        balancer.rank = rank
+        quotas += balancer.lookup(ids).flatten().bincount(minlength=balancer.num_slots)
+    return quotas
 
 
 def row(data: Path | None, ranks: int, spare: int, dtype: str, tokens: int) -> list[object]:
-    ours, tile = on_our_placement(data, ranks, spare, tokens)[LAYERS], TILES[dtype]
-    methods = [
-        (on_our_placement(data, ranks, 0, tokens)[LAYERS], even_quotas),
-        (cases(data, ranks, spare, tokens)[LAYERS], even_quotas),
-        (ours, exact_quotas),
-        (ours, partial(exact_quotas, tile=tile)),
-    ]
-    routes = [partial(route, tile=1, whole=True), partial(route, tile=tile, whole=True)]
-    if tokens <= MOST_FOR_LOOKUP:
-        methods.append((ours, lookup_quotas))
-        routes.append(lookup)
+    no_spare, ours = (on_our_placement(data, ranks, s, tokens)[LAYERS] for s in (0, spare))
+    eplb, tile = cases(data, ranks, spare, tokens)[LAYERS], TILES[dtype]
+    history, current = (load[LAYERS] for load in run_pair(data))
+
+    def quotas_by_method(layer: int) -> list[Tensor]:
+        return [
+            even_quotas(*as_tensors(no_spare[layer])),
+            even_quotas(*as_tensors(eplb[layer])),
+            quotas_ahead(ours[layer], current[layer], tile),
+            quotas_ahead(ours[layer], history[layer], tile),
+            exact_quotas(*as_tensors(ours[layer]), tile),
+        ]
+
     # The methods take turns, since the clock drifts as the GPU warms.
     times = [
-        [slowest_us(split(*as_tensors(layers[i])), ranks, dtype) for layers, split in methods]
-        for i in range(len(ours))
+        [slowest_us(quotas, ranks, dtype) for quotas in quotas_by_method(layer)]
+        for layer in range(len(ours))
     ]
-    no_spare, even, *by_us = np.mean(times, axis=0)
-    added = [np.mean([device_us(work(case, tokens), 20, 3) for case in ours]) for work in routes]
-    cells = [f"{experts:,.0f} + {more:.0f}" for experts, more in zip(by_us, added, strict=True)]
-    ratios = by_us[1] / min(no_spare, even, by_us[0]), (by_us[1] + added[1]) / min(no_spare, even)
-    baselines = f"{no_spare:,.0f}", f"{even:,.0f}"
-    return [f"{tokens:,}", *baselines, *[*cells, None][:3], *(f"{r:.3f}" for r in ratios)]
+    without_spare, even, *experts = np.mean(times, axis=0)
+    ahead, exact = (
+        np.mean([device_us(work(case, tokens), 20, 3) for case in ours[::3]])
+        for work in (lookup, partial(route, tile=tile, whole=True))
+    )
+    totals = np.add(experts, [ahead, ahead, exact])
+    cells = (f"{total:,.0f} ({total / even - 1:+.1%})" for total in totals)
+    return [f"{tokens:,}", f"{without_spare:,.0f}", f"{even:,.0f}", *cells]
 
 
 def main() -> None:
     data = data_folder(__doc__)
     if not torch.cuda.is_available():
         return
-    methods = "no spare slots", "EPLB, even", "by picks", "by tiles", "lookup"
-    ratios = "tiles / best other, experts alone", "tiles and route / best without a route"
+    methods = "no spare slots", "EPLB, even", "planned ahead", "from an old load", "exact"
     for ranks, spare in SETUPS:
         for dtype in TILES:
             rows = (row(data, ranks, spare, dtype, tokens) for tokens in TOKENS)
-            print_table([f"tokens; {ranks}, {spare}; {dtype}", *methods, *ratios], rows)
+            print_table([f"tokens; {ranks}, {spare}; {dtype}", *methods], rows)
         timer.cache_clear()
 
 

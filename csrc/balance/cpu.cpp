@@ -3,6 +3,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
+#include <cstring>
 #include <optional>
 #include <type_traits>
 #include <vector>
@@ -10,6 +11,7 @@
 #include "common/owned.h"
 #include "common/serial_team.h"
 #include "lplb/balance/assigner.h"
+#include "lplb/balance/lookup.h"
 #include "lplb/balance/planner.h"
 #include "lplb/balance/totals.h"
 
@@ -26,25 +28,41 @@ struct SerialPlanner : Planner {
     arena.end_sharing();
   }
 
-  void index(const int64_t* phy2log) const {
-    clear(kTeam);
+  // Of `phy2log`, or without that of the placer's result.
+  void build_index(const int64_t* phy2log) const {
+    builder.clear(kTeam);
     builder.find_holders(kTeam, phy2log);
+    builder.add_edges(kTeam);
+  }
+
+  // Returns whether the stored index was that of phy2log.
+  bool get_index() const {
+    const void* const stored = setup.stored_index;
+    const bool is_current = stored && std::equal(setup.phy2log, setup.phy2log + setup.shape.slots,
+                                                 Copies::placement_of(stored));
+    if (is_current)
+      std::memcpy(copies.memory(), stored, copies.bytes());
+    else
+      build_index(setup.phy2log);
+    return is_current;
   }
 
   void run() const {
-    index(setup.phy2log);
+    get_index();
+    plan.clear(kTeam, setup.shape);
     solve();
     if (!placer) return;
     placer->run(kTeam);
-    clear_after_placing(kTeam);
-    builder.find_holders(kTeam, nullptr);
+    plan.clear_after_placing(kTeam, setup.shape);
+    build_index(nullptr);
     solve();
   }
 
   void solve() const {
-    prepare(kTeam);
+    plan.add_unsplit(kTeam, copies);
     if (*plan.peak) return keep_placers_quotas(kTeam);
     Planner::run(kTeam, [&] {
+      plan.guess_splits(kTeam, copies);
       ListGraph graph(kTeam, copies, plan, queues);
       FlowPlanner(graph, copies, plan, rooms).run();
     });
@@ -72,6 +90,16 @@ void assign_slots(const DispatchArguments& arguments, const Assigner& assigner) 
 
 }  // namespace
 
+int index_bytes(const Shape& shape) { return bytes_of<Copies>(shape); }
+
+void write_index(const Setup& setup, void* index) {
+  const Owned<SerialPlanner> owned(setup);
+  const SerialPlanner& planner = owned.arrays;
+  planner.build_index(setup.phy2log);
+  planner.orientation.run(kTeam);
+  std::memcpy(index, planner.copies.memory(), planner.copies.bytes());
+}
+
 void run_on_cpu(const CountArguments& arguments) {
   const Setup& setup = arguments.setup;
   const int experts = setup.shape.experts;
@@ -89,7 +117,7 @@ void run_on_cpu(const CountArguments& arguments) {
 void run_on_cpu(const PlanArguments& arguments) {
   const Shape& shape = arguments.setup.shape;
   // A bad placement must throw here: inside parallel_for, the message would be lost.
-  Owned<SerialPlanner>(arguments.setup).arrays.index(arguments.setup.phy2log);
+  Owned<SerialPlanner>(arguments.setup).arrays.get_index();
   torch::stable::parallel_for(0, arguments.batch, 1, [&](int64_t begin, int64_t end) {
     const Owned<SerialPlanner> owned(arguments.setup);
     const SerialPlanner& planner = owned.arrays;
@@ -111,7 +139,7 @@ void run_on_cpu(const DispatchArguments& arguments) {
   std::vector<uint32_t> earlier(shape.experts);
   kTeam.each(arguments.by_rank.rows, [&](int row) { compare_checksum(arguments, row); });
   for (int expert = 0; expert < shape.experts; ++expert) {
-    ColumnSum sum{expert, 0, 1};
+    ColumnSum sum{expert, 0, arguments.by_rank.rows};
     sum.add(arguments);
     planner.plan.totals[expert] = sum.total, earlier[expert] = sum.earlier;
   }
@@ -131,6 +159,27 @@ void run_on_cpu(const DispatchArguments& arguments) {
              [&](int i) { assigner.write_sent(arguments.by_rank, i), assigner.write_received(i); });
   for (int expert = 0; arguments.recording.rows && expert < shape.experts; ++expert)
     arguments.recording.add(expert, shape.experts, planner.plan.total(expert));
+}
+
+void run_on_cpu(const LookupArguments& arguments) {
+  const Shape& shape = arguments.setup.shape;
+  const Owned<SerialPlanner> owned(arguments.setup);
+  const SerialPlanner& planner = owned.arrays;
+  const Lookup lookup(arguments);
+  if (planner.get_index() && arguments.plans) {
+    kTeam.each(shape.slots, [&](int slot) { planner.plan.quotas[slot] = lookup.quotas()[slot]; });
+  } else {
+    kTeam.each(shape.experts,
+               [&](int expert) { planner.plan.totals[expert] = lookup.count(expert); });
+    planner.run();
+  }
+  arguments.picks.ids.visit([&](auto* ids) {
+    auto* const slots = static_cast<std::decay_t<decltype(*ids)>*>(arguments.slots);
+    for (int64_t at = 0; at < arguments.picks.size(); ++at) {
+      slots[at] = lookup.slot_of(planner.copies, planner.plan.quotas, at, ids[at]);
+      if (lookup.is_counted(at, slots[at])) ++arguments.statistics.counts[slots[at]];
+    }
+  });
 }
 
 }  // namespace lplb::balance

@@ -5,8 +5,13 @@
 
 namespace lplb::balance {
 
+// The index of a placement, as Setup::stored_index takes it on either device.
+int index_bytes(const Shape& shape);
+void write_index(const Setup& setup, void* index);
+
 void run_on_cpu(const CountArguments& arguments);
 void run_on_cpu(const PlanArguments& arguments);
 void run_on_cpu(const DispatchArguments& arguments);
+void run_on_cpu(const LookupArguments& arguments);
 
 }  // namespace lplb::balance

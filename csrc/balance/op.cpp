@@ -7,6 +7,7 @@
 #include <cstring>
 #include <optional>
 #include <tuple>
+#include <vector>
 
 #include "balance/cpu.h"
 #include "balance/picks.h"
@@ -14,6 +15,7 @@
 #include "common/cuda_scope.h"
 #include "common/tensors.h"
 #include "lplb/balance/launch.h"
+#include "lplb/balance/lookup.h"
 
 namespace lplb::balance {
 namespace {
@@ -49,9 +51,22 @@ Options checked_options(const Checks& checks, Sizes given) {
   return options;
 }
 
+// For a table that Balancer has made with the same sizes, beside the placement.
+template <class T>
+const T* checked_table(const Checks& checks, Argument table, ScalarType dtype, Sizes sizes,
+                       const Tensor& phy2log) {
+  checks.same_device(table, {"the balancer", phy2log});
+  checks.dtype(table, {dtype}), checks.shape(table, sizes);
+  const T* const data = read<T>(table.tensor);
+  if (!table.tensor.is_contiguous() || reinterpret_cast<uintptr_t>(data) % Arena::kAlignment)
+    checks.fail(table.name, " needs to be contiguous and aligned");
+  return data;
+}
+
 // Keeps a contiguous copy of a strided placement alive.
 struct CheckedSetup {
-  CheckedSetup(const Checks& checks, const Tensor& phy2log, Sizes given, Argument input)
+  CheckedSetup(const Checks& checks, const Tensor& phy2log, const std::optional<Tensor>& index,
+               Sizes given, Argument input)
       : options(checked_options(checks, given)),
         placement(packed(phy2log)),
         setup{checked_shape(checks),
@@ -60,11 +75,14 @@ struct CheckedSetup {
               {uint32_t(options.fill_target), Divisor(options.ranks_per_node),
                uint32_t(options.min_picks)}} {
     checks.same_device(input, {"the balancer", phy2log});
+    if (index)
+      setup.stored_index = checked_table<char>(checks, {"the index", *index}, ScalarType::Byte,
+                                               {index_bytes(setup.shape)}, phy2log);
   }
 
   const Options options;
   const Tensor placement;
-  const Setup setup;
+  Setup setup;
 
  private:
   Shape checked_shape(const Checks& checks) const {
@@ -77,12 +95,20 @@ struct CheckedSetup {
   }
 };
 
+Tensor index_placement(Tensor phy2log, Sizes options) {
+  const CheckedSetup checked(Checks("Balancer"), phy2log, {}, options, {"phy2log", phy2log});
+  Tensor index = allocate(phy2log, {index_bytes(checked.setup.shape)}, ScalarType::Byte);
+  write_index(checked.setup, index.mutable_data_ptr());
+  return index;
+}
+
 Tensor count_picks(Tensor topk_ids, std::optional<Tensor> phy2log, Sizes options,
                    std::optional<Tensor> num_valid, std::optional<int64_t> max_valid) {
   constexpr Checks kChecks("Balancer.count");
   const int experts = checked_options(kChecks, options).experts;
   std::optional<CheckedSetup> hashed;
-  if (phy2log) hashed.emplace(kChecks, *phy2log, options, Argument{"topk_ids", topk_ids});
+  if (phy2log)
+    hashed.emplace(kChecks, *phy2log, std::nullopt, options, Argument{"topk_ids", topk_ids});
   const CheckedPicks ids(kChecks, topk_ids, num_valid, max_valid);
   Tensor counts = allocate(topk_ids, {experts + hashed.has_value()}, ScalarType::Int);
   const Setup setup =
@@ -92,10 +118,10 @@ Tensor count_picks(Tensor topk_ids, std::optional<Tensor> phy2log, Sizes options
 }
 
 template <bool kGivesExperts>
-Tensor plan_slots(Tensor counts, Tensor phy2log, Sizes options) {
+Tensor plan_slots(Tensor counts, Tensor phy2log, std::optional<Tensor> index, Sizes options) {
   constexpr Checks kChecks(kGivesExperts ? "Balancer.place" : "Balancer.plan");
   const Operand operand{{"counts", counts}, 1};
-  const CheckedSetup checked(kChecks, phy2log, options, operand.argument);
+  const CheckedSetup checked(kChecks, phy2log, index, options, operand.argument);
   const Shape& shape = checked.setup.shape;
   check_integers(kChecks, operand.argument);
   kChecks.last_size(operand.argument, shape.experts, "one count for each expert");
@@ -138,20 +164,18 @@ CountsByRank checked_counts(const Checks& checks, const Tensor& counts, int64_t 
 // The slots, and with kTraffic also what is sent, what is received, and the placement. `recording`
 // is one tensor, or nothing.
 template <bool kTraffic, class... Rows>
-auto dispatch_picks(Tensor topk_ids, std::optional<Tensor> counts, int64_t source, Tensor phy2log,
-                    Sizes options, int64_t rank, std::optional<Tensor> num_valid,
-                    std::optional<int64_t> max_valid, Rows... recording) {
+auto dispatch_picks(Tensor topk_ids, Tensor counts, int64_t source, Tensor phy2log,
+                    std::optional<Tensor> index, Sizes options, int64_t rank,
+                    std::optional<Tensor> num_valid, std::optional<int64_t> max_valid,
+                    Rows... recording) {
   constexpr Checks kChecks("Balancer.dispatch");
-  const CheckedSetup checked(kChecks, phy2log, options, {"topk_ids", topk_ids});
+  const CheckedSetup checked(kChecks, phy2log, index, options, {"topk_ids", topk_ids});
   const Shape& shape = checked.setup.shape;
   kChecks.in_range("rank", rank, 0, shape.ranks - 1);
-  CountsByRank by_rank{{}, 0, 0, shape.experts};
-  if (counts) {
-    kChecks.same_device({source == kPeers ? "the peer memory" : "counts_by_rank", *counts},
-                        {"topk_ids", topk_ids});
-    counts = packed(*counts);
-    by_rank = checked_counts(kChecks, *counts, source, shape, rank);
-  }
+  kChecks.same_device({source == kPeers ? "the peer memory" : "counts_by_rank", counts},
+                      {"topk_ids", topk_ids});
+  counts = packed(counts);
+  const CountsByRank by_rank = checked_counts(kChecks, counts, source, shape, rank);
   const CheckedPicks ids(kChecks, topk_ids, num_valid, max_valid);
 
   Tensor slots = allocate(topk_ids, topk_ids.sizes(), topk_ids.scalar_type());
@@ -163,9 +187,9 @@ auto dispatch_picks(Tensor topk_ids, std::optional<Tensor> counts, int64_t sourc
                               slots.mutable_data_ptr()};
   // One op both sends and waits, so that no compiler can put another call's send between the two.
   const auto launch_all = [&] {
-    if (counts && source == kPeers) {
+    if (source == kPeers) {
       arguments.peers = {reinterpret_cast<uint32_t*>(checked.options.own_inbox),
-                         read<uint32_t*>(*counts), int(rank),
+                         read<uint32_t*>(counts), int(rank),
                          uint64_t(checked.options.timeout_ms) * 1'000'000};
       run(kChecks, CountArguments{checked.setup, ids.picks, nullptr, arguments.peers}, slots);
     }
@@ -188,7 +212,61 @@ auto dispatch_picks(Tensor topk_ids, std::optional<Tensor> counts, int64_t sourc
   }
 }
 
+Statistics checked_statistics(const Checks& checks, Argument ids, int slots, const Tensor& counts,
+                              const Tensor& enabled, const Tensor& rows) {
+  const Argument by_slot{"statistics.counts", counts}, flag{"statistics.enabled", enabled};
+  const Argument valid{"statistics.num_valid", rows};
+  for (const Argument& argument : {by_slot, flag, valid}) checks.same_device(argument, ids);
+  checks.dtype(by_slot, {ScalarType::Int}), checks.shape(by_slot, {slots});
+  if (!counts.is_contiguous()) checks.fail(by_slot.name, " needs to be contiguous");
+  checks.dtype(flag, {ScalarType::Bool}), check_one_element(checks, flag);
+  check_integers(checks, valid), check_one_element(checks, valid);
+  return {write<int32_t>(counts), read<bool>(enabled), integers(rows)};
+}
+
+// `statistics` are three tensors, or nothing.
+template <class... Tensors>
+Tensor look_up_picks(Tensor topk_ids, std::optional<Tensor> plans, Tensor phy2log,
+                     std::optional<Tensor> index, Sizes options, int64_t rank,
+                     std::optional<Tensor> num_valid, std::optional<int64_t> max_valid,
+                     std::optional<int64_t> total_picks, Tensors... statistics) {
+  constexpr Checks kChecks("Balancer.lookup");
+  const Argument given{"topk_ids", topk_ids};
+  const CheckedSetup checked(kChecks, phy2log, index, options, given);
+  const Shape& shape = checked.setup.shape;
+  kChecks.in_range("rank", rank, 0, shape.ranks - 1);
+  kChecks.in_range("the fill's target", checked.options.fill_target, 0, 0);
+  if (total_picks.value_or(0) < 0)
+    kChecks.fail("total_picks is ", *total_picks, ", but needs to be at least 0");
+  const CheckedPicks ids(kChecks, topk_ids, num_valid, max_valid);
+  const int64_t per_token = topk_ids.dim() > 1 ? topk_ids.size(topk_ids.dim() - 1) : 1;
+
+  Tensor slots = allocate(topk_ids, topk_ids.sizes(), topk_ids.scalar_type());
+  LookupArguments arguments{.setup = checked.setup,
+                            .picks = ids.picks,
+                            .per_token = Divisor(std::clamp<int64_t>(per_token, 1, kMaxCount)),
+                            .total_picks = total_picks.value_or(-1),
+                            .rank = int(rank),
+                            .shared_experts = checked.options.shared_experts ? shape.experts : 0,
+                            .slots = slots.mutable_data_ptr()};
+  if (plans)
+    arguments.plans =
+        checked_table<int32_t>(kChecks, {"the plans", *plans}, ScalarType::Int,
+                               {BatchSizes::kCount, shape.experts + shape.slots}, phy2log);
+  if constexpr (sizeof...(statistics) > 0)
+    arguments.statistics = checked_statistics(kChecks, given, shape.slots, statistics...);
+  if (slots.numel()) run(kChecks, arguments, slots);
+  return slots;
+}
+
+std::vector<int64_t> batch_sizes() {
+  std::vector<int64_t> sizes;
+  for (int index = 0; index < BatchSizes::kCount; ++index) sizes.push_back(BatchSizes::at(index));
+  return sizes;
+}
+
 constexpr auto route_and_record = dispatch_picks<true, Tensor>;
+constexpr auto look_up_and_count = look_up_picks<Tensor, Tensor, Tensor>;
 
 void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("_count_picks", TORCH_BOX(&count_picks));
@@ -199,11 +277,19 @@ void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("_dispatch_among_peers", TORCH_BOX(&dispatch_picks<false>));
   library.impl("_route_among_peers", TORCH_BOX(&dispatch_picks<true>));
   library.impl("_route_and_record", TORCH_BOX(route_and_record));
+  library.impl("_look_up_picks", TORCH_BOX(&look_up_picks<>));
+  library.impl("_look_up_and_count", TORCH_BOX(look_up_and_count));
 }
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(lplb, CPU, library) { implement(library); }
+STABLE_TORCH_LIBRARY_IMPL(lplb, CPU, library) {
+  implement(library);
+  library.impl("_index_placement", TORCH_BOX(&index_placement));
+}
 STABLE_TORCH_LIBRARY_IMPL(lplb, CUDA, library) { implement(library); }
+STABLE_TORCH_LIBRARY_IMPL(lplb, CompositeExplicitAutograd, library) {
+  library.impl("_batch_sizes", TORCH_BOX(&batch_sizes));
+}
 
 }  // namespace lplb::balance

@@ -13,6 +13,12 @@ inline void check_integers(const Checks& checks, Argument argument) {
   checks.dtype(argument, {ScalarType::Int, ScalarType::Long});
 }
 
+inline void check_one_element(const Checks& checks, Argument argument) {
+  if (argument.tensor.numel() != 1)
+    checks.fail(argument.name, " has shape ", describe(argument.tensor.sizes()),
+                ", but needs one element");
+}
+
 inline Integers integers(const Tensor& contiguous) {
   return {contiguous.const_data_ptr(), contiguous.scalar_type() == ScalarType::Long};
 }
@@ -28,9 +34,7 @@ struct CheckedPicks {
     if (num_valid) {
       checks.same_device({"num_valid", *num_valid}, {"topk_ids", topk_ids});
       check_integers(checks, {"num_valid", *num_valid});
-      if (num_valid->numel() != 1)
-        checks.fail("num_valid has shape ", describe(num_valid->sizes()),
-                    ", but needs one element");
+      check_one_element(checks, {"num_valid", *num_valid});
     }
     ids = packed(topk_ids);
     picks = {integers(*ids), rows, rows ? topk_ids.numel() / rows : 0,

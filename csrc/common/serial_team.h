@@ -29,6 +29,11 @@ struct SerialTeam {
     for (int i = 0; i < count; ++i) visit(i);
   }
 
+  template <class Visit>
+  void each_from_the_end(int count, Visit visit) const {
+    each(count, visit);
+  }
+
   template <class Try>
   void each_in_parts(int count, Try passes) const {
     for (int i = 0; i < count && !passes(*this, i);) ++i;

@@ -4,7 +4,7 @@ Importing the package registers its ops under `torch.ops.lplb`.
 """
 
 from lplb_ext import sglang, sparse, training, transformers
-from lplb_ext.balance.balancer import Balancer, Route
+from lplb_ext.balance.balancer import Balancer, Route, Statistics
 from lplb_ext.balance.load_file import save_loads
 from lplb_ext.dense.solve import solve_spd, solve_spd_ex, solve_triangular
 from lplb_ext.ipm.balancing_lp import BalancingLP, balancing_lp
@@ -25,6 +25,7 @@ __all__ = [
     "LPSolution",
     "LinprogResult",
     "Route",
+    "Statistics",
     "balancing_lp",
     "linprog",
     "rebalance_experts",

@@ -26,7 +26,8 @@ def assert_uses(placement, slots):
 def test_opcheck(device):
     ids, valid = ids_on(device), torch.tensor([4], device=device)
     counts = torch.ones(2, 4, dtype=torch.int32, device=device)
-    phy2log, options = setup = Balancer(NEW, 2, tile=2).to(device)._setup()
+    phy2log, _, options = setup = Balancer(NEW, 2, tile=2).to(device)._setup()
+    statistics = counts.new_zeros(6), torch.tensor(True, device=device), valid
     ops = torch.ops.lplb
     for op, arguments in [
         (ops._count_picks, (ids, None, options, None, None)),
@@ -35,7 +36,8 @@ def test_opcheck(device):
         (ops._place_copies, (counts, *setup)),
         (ops._dispatch_picks, (ids.T, counts, ALL_RANKS, *setup, 1, valid, None)),
         (ops._dispatch_picks, (ids.long(), counts[0], OWN, *setup, 0, None, 3)),
-        (ops._dispatch_picks, (ids, None, OWN, *setup, 0, None, None)),
+        (ops._look_up_picks, (ids.T, None, *setup, 0, valid, None, None)),
+        (ops._look_up_and_count, (ids, None, *setup, 1, None, 3, 100, *statistics)),
         (ops._route_picks, (ids.T, counts, ALL_RANKS, *setup, 1, valid, None)),
     ]:
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}

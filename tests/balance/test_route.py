@@ -4,11 +4,9 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given
-from hypothesis import strategies as st
 
 from lplb_ext import Balancer
 from tests.balance.checks import (
-    assert_optimal,
     assert_routes_exactly,
     balancer_for,
     random_case,
@@ -157,16 +155,6 @@ def test_without_a_group_the_other_ranks_have_no_picks(device, rank):
     assert route.sent.tolist() == slots.bincount(minlength=20).tolist()
     assert torch.equal(route.received[rank], route.sent.view(4, 5)[rank])
     assert route.received.sum() == route.received[rank].sum()
-
-
-@given(random_cases(), st.sampled_from([1, 128]))
-def test_lookup_gives_each_expert_one_slot_on_all_ranks(device, case, tile):
-    experts = torch.arange(len(case.counts), device=device)
-    first, last = (balancer_for(case, device, rank=r, tile=tile) for r in (0, case.ranks - 1))
-    slots = first.lookup(experts)
-    assert torch.equal(last.lookup(experts.repeat(3)), slots.repeat(3))
-    in_use = np.bincount(slots.cpu(), minlength=len(case.phy2log))
-    assert_optimal(case._replace(counts=np.ones_like(case.counts)), in_use)
 
 
 @pytest.mark.sanitize

@@ -12,6 +12,7 @@ from lplb_ext import rebalance_experts
 
 HISTORY = "prefill_in4096"  # the run that the stored placements were made from
 CURRENT = "decode_in2000out100"  # the run that they then meet
+RUNS = [HISTORY, CURRENT, "prefill_in1024", "decode_in1000out1000"]
 SETUPS = [(8, 16), (16, 16), (16, 32), (32, 32), (32, 64), (64, 64), (144, 32)]  # ranks, spare
 LAYERS, EXPERTS, TOP_K = 58, 256, 8
 TIMED_LAYER = 30
@@ -138,19 +139,33 @@ def unplaced_layers(data: Path | None, ranks, spare):
     return [with_empty_slots(draw(w, ranks * 4096 * TOP_K, i), ranks, spare) for i, w in loads]
 
 
-def _trace(data: Path, task):
+def trace(data: Path, task):
+    """(layers, tokens, 6): the router's real output on one of ESFT's tasks, in order."""
     return np.load(data / "moe" / f"esft_{task}_topk_ids.npz")["topk_ids"]
 
 
 def trace_batches(data: Path, task):
     """Batches of 2,048 tokens from an ESFT trace: four for each layer, of 64 experts."""
-    layers = _trace(data, task)
+    layers = trace(data, task)
     return [np.bincount(b, minlength=64) for layer in layers for b in layer[:8192].reshape(4, -1)]
 
 
 def trace_totals(data: Path, task):
     """(layers, 64)."""
-    return np.array([np.bincount(layer.ravel(), minlength=64) for layer in _trace(data, task)])
+    return np.array([np.bincount(layer.ravel(), minlength=64) for layer in trace(data, task)])
+
+
+def drifting(first, steps, memory, seed=0):
+    """Loads from `first` on, (layers, experts). `memory` is their logarithms' correlation."""
+    rng = np.random.default_rng(seed)
+    logs = np.log(np.maximum(first / first.mean(1, keepdims=True), 0.02))
+    logs -= logs.mean(1, keepdims=True)
+    spread = logs.std(1, keepdims=True)
+    loads = []
+    for _ in range(steps):
+        loads.append(np.exp(logs))
+        logs = memory * logs + (1 - memory**2) ** 0.5 * spread * rng.normal(size=logs.shape)
+    return loads
 
 
 def recorded_counts(data: Path, name: str):

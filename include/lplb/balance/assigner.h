@@ -73,10 +73,7 @@ class Assigner {
   // A pick that is not split needs no more than this.
   template <class Id>
   LPLB_HOST_DEVICE Expert look_up(Id id) const {
-    const Shape& shape = c_.shape;
-    if (is_routed(id, shape.experts)) return c_.experts[id];
-    const bool is_shared = is_routed(id, shape.experts + a_.shared_experts);
-    return Expert::of(is_shared ? shape.slots + id - shape.experts : -1, -1);
+    return c_.look_up(id, a_.shared_experts);
   }
 
   // Picks that the counts do not have stand at the queue's last place.

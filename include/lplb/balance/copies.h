@@ -1,8 +1,11 @@
 // Where each expert's copies are: an index of the placement, for any Team.
 //
-// Every call builds it from phy2log, so it cannot be stale. Each slot marks its rank in its
-// expert's set of holders. Counting the bits below one then numbers things in a fixed order, with
-// no sort.
+// To build it, each slot marks its rank in its expert's set of holders. Counting the bits below one
+// then numbers things in a fixed order, with no sort.
+//
+// Its arrays are one block of memory with no pointers, so the host builds it ahead and a call only
+// copies it. Invariant: a call uses that stored index only if its `expert_in` equals phy2log, and
+// else builds its own. So the index cannot be stale.
 //
 // A "split" is an expert that several ranks hold, and an "edge" joins it to one of them. A rank
 // that has an edge is "linked", and its number among those is its "vertex". Of two copies on one
@@ -46,10 +49,25 @@ struct alignas(8) Split {
   uint32_t expert;
 };
 
+constexpr int kMaxForestEdges = 256;
+
+// What Orientation has found out about an edge.
+struct alignas(4) Role {
+  int16_t cycle;  // that passes through its split, named by one edge; or -1
+  bool is_child;
+  bool is_on_root;  // its rank has no child edge
+};
+
 struct Copies {
+  // kNearForest: no connected part has more than one cycle, and each edge has a Role.
+  enum class Form : int { kUnknown, kNearForest, kGeneral };
+
   struct alignas(16) Sizes {
     int splits, edges, linked;
+    Form form;
   };
+
+  static constexpr int kSplitWords = kMaxExperts / 32, kSetWords = kSplitWords + kMaxRanks / 32;
 
   LPLB_HOST_DEVICE Copies(Arena& arena, const Shape& shape)
       : shape(shape),
@@ -59,7 +77,33 @@ struct Copies {
         splits(arena.take<Split>(shape.max_splits())),
         edges(arena.take<Edge>(shape.max_edges())),
         vertex_of(arena.take<uint16_t>(shape.ranks)),
-        rank_of_vertex(arena.take<uint16_t>(shape.ranks)) {}
+        rank_of_vertex(arena.take<uint16_t>(shape.ranks)),
+        roles(arena.take<Role>(min(shape.max_edges(), +kMaxForestEdges))),
+        split_experts(arena.take<uint32_t>(kSetWords)),
+        linked_ranks(split_experts + kSplitWords) {}
+
+  LPLB_HOST_DEVICE char* memory() const { return reinterpret_cast<char*>(sizes); }
+  LPLB_HOST_DEVICE int bytes() const {
+    static_assert(kSetWords * sizeof(uint32_t) % Arena::kAlignment == 0);
+    return reinterpret_cast<char*>(split_experts + kSetWords) - memory();
+  }
+
+  // `expert_in` of an index with this shape that is stored elsewhere.
+  LPLB_HOST_DEVICE static const int16_t* placement_of(const void* stored) {
+    return reinterpret_cast<const int16_t*>(static_cast<const Sizes*>(stored) + 1);
+  }
+
+  LPLB_HOST_DEVICE bool is_split(int expert) const { return contains(split_experts, expert); }
+  LPLB_HOST_DEVICE bool is_linked(int rank) const { return contains(linked_ranks, rank); }
+
+  // The `shared_experts` ids after the routed ones give the numbers after the slots. Others give
+  // -1.
+  template <class Id>
+  LPLB_HOST_DEVICE Expert look_up(Id id, int shared_experts) const {
+    if (is_routed(id, shape.experts)) return experts[id];
+    const bool is_shared = is_routed(id, shape.experts + shared_experts);
+    return Expert::of(is_shared ? shape.slots + id - shape.experts : -1, -1);
+  }
 
   // The first of a split's edges whose rank is at least `rank`, or their end.
   LPLB_HOST_DEVICE int edge_from(Split split, int rank) const {
@@ -81,6 +125,13 @@ struct Copies {
   Split* splits;  // in the order of their experts
   Edge* edges;
   uint16_t *vertex_of, *rank_of_vertex;
+  Role* roles;
+  uint32_t *split_experts, *linked_ranks;  // sets, with a bit for each
+
+ private:
+  LPLB_HOST_DEVICE static bool contains(const uint32_t* set, unsigned index) {
+    return set[index / 32] >> index % 32 & 1;
+  }
 };
 
 // The functions that take a Team stand in the order of their use, and need barriers between them.
@@ -91,20 +142,18 @@ class CopiesBuilder {
       : c_(copies),
         words_(ceil_div(c_.shape.ranks, 32)),
         holders_(arena.take<uint32_t>(c_.shape.experts * words_)),
-        is_split_(arena.take<uint32_t>(kMaxExperts / 32 + kMaxRanks / 32)),
-        is_linked_(is_split_ + kMaxExperts / 32),
         first_edge_(arena.take<uint16_t>(c_.shape.experts)) {}
 
   template <class Team>
   LPLB_HOST_DEVICE void clear(const Team& team) const {
     team.each(c_.shape.experts * words_, [&](int i) { holders_[i] = 0; });
-    team.each(kMaxExperts / 32 + kMaxRanks / 32, [&](int i) { is_split_[i] = 0; });
+    team.each(Copies::kSetWords, [&](int i) { c_.split_experts[i] = 0; });
     team.each(c_.shape.experts, [&](int expert) { c_.experts[expert] = Expert::of(-1, -1); });
     team.each(c_.shape.max_edges(), [&](int at) { c_.edges[at] = {~0u}; });
     team.each(1, [&](int) { *c_.sizes = {}; });
   }
 
-  // Without `phy2log`, the placement is the one in copies.expert_in.
+  // Without `phy2log`, the placement is the one in copies.expert_in. This completes the two sets.
   template <class Team>
   LPLB_HOST_DEVICE void find_holders(const Team& team, const int64_t* phy2log) const {
     team.each(c_.shape.slots,
@@ -112,10 +161,6 @@ class CopiesBuilder {
     team.sync();
     team.each(c_.shape.experts, [&](int expert) { reserve_edges(team, expert); });
   }
-
-  // These two are known from here on.
-  LPLB_HOST_DEVICE bool is_split(int expert) const { return contains(is_split_, expert); }
-  LPLB_HOST_DEVICE bool is_linked(int rank) const { return contains(is_linked_, rank); }
 
   template <class Team>
   LPLB_HOST_DEVICE void add_edges(const Team& team) const {
@@ -148,16 +193,17 @@ class CopiesBuilder {
     if (count < 2) return;
     first_edge_[expert] = team.add(c_.sizes->edges, count);
     team.add(c_.sizes->splits, 1);
-    insert(team, is_split_, expert);
+    insert(team, c_.split_experts, expert);
     LPLB_ROLLED
-    for (int word = 0; word < words_; ++word) team.set_bits(is_linked_[word], holders[word]);
+    for (int word = 0; word < words_; ++word) team.set_bits(c_.linked_ranks[word], holders[word]);
   }
 
   template <class Team>
   LPLB_HOST_DEVICE void add_edge(const Team& team, int slot) const {
     const int expert = c_.expert_in[slot], rank = c_.shape.rank_of(slot);
-    if (expert < 0 || !is_split(expert)) return;
-    const int split = count_below(is_split_, expert), order = count_below(holders_of(expert), rank);
+    if (expert < 0 || !c_.is_split(expert)) return;
+    const int split = count_below(c_.split_experts, expert);
+    const int order = count_below(holders_of(expert), rank);
     const int begin = first_edge_[expert];
     const Edge edge = Edge::of(slot, rank, split);
     // Of two copies on the first holder, only one finds no edge there yet.
@@ -168,9 +214,9 @@ class CopiesBuilder {
   }
 
   LPLB_HOST_DEVICE void number_rank(int rank) const {
-    const int vertex = count_below(is_linked_, rank);
-    if (is_linked(rank)) c_.vertex_of[rank] = vertex, c_.rank_of_vertex[vertex] = rank;
-    if (rank == c_.shape.ranks - 1) c_.sizes->linked = vertex + is_linked(rank);
+    const int vertex = count_below(c_.linked_ranks, rank);
+    if (c_.is_linked(rank)) c_.vertex_of[rank] = vertex, c_.rank_of_vertex[vertex] = rank;
+    if (rank == c_.shape.ranks - 1) c_.sizes->linked = vertex + c_.is_linked(rank);
   }
 
   LPLB_HOST_DEVICE uint32_t* holders_of(int expert) const { return holders_ + expert * words_; }
@@ -178,9 +224,6 @@ class CopiesBuilder {
   template <class Team>
   LPLB_HOST_DEVICE static void insert(const Team& team, uint32_t* set, unsigned index) {
     team.set_bits(set[index / 32], 1u << index % 32);
-  }
-  LPLB_HOST_DEVICE static bool contains(const uint32_t* set, unsigned index) {
-    return set[index / 32] >> index % 32 & 1;
   }
   LPLB_HOST_DEVICE static int count_words(const uint32_t* set, int words) {
     int count = 0;
@@ -194,7 +237,7 @@ class CopiesBuilder {
 
   const Copies c_;
   const int words_;  // in a set of ranks
-  uint32_t *const holders_, *const is_split_, *const is_linked_;
+  uint32_t* const holders_;
   uint16_t* const first_edge_;
 };
 

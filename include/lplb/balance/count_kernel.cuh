@@ -69,22 +69,21 @@ __global__ __launch_bounds__(kThreads) void count_kernel(
   wait_for_previous_kernel();
   let_next_kernel_start();
   // Asked for before the ids and used after them, so that the two wait for memory together.
-  const bool makes_checksum = arguments.has_checksum() && blockIdx.x == 0;
-  int64_t held[kMaxSlots / kThreads];
-#pragma unroll
-  for (int k = 0, slot = threadIdx.x; k < kMaxSlots / kThreads; ++k, slot += kThreads)
-    if (makes_checksum && slot < setup.shape.slots) held[k] = setup.phy2log[slot];
+  const int hashed_slots = arguments.has_checksum() && blockIdx.x == 0 ? setup.shape.slots : 0;
+  int64_t held = threadIdx.x < hashed_slots ? setup.phy2log[threadIdx.x] : 0;
   const Sender<kThreads> sender(arguments, memory.inboxes);
   const int64_t valid = arguments.picks.valid_size();
   for_each_id<4>(arguments.picks.ids, blockIdx.x * kThreads + threadIdx.x, valid,
                  gridDim.x * kThreads, [&](auto id) {
                    if (is_routed(id, experts)) atomicAdd(&histogram[id], 1);
                  });
-  if (makes_checksum) {
+  if (32 * warp_id() < hashed_slots) {
     uint32_t checksum = 0;
-#pragma unroll
-    for (int k = 0, slot = threadIdx.x; k < kMaxSlots / kThreads; ++k, slot += kThreads)
-      if (slot < setup.shape.slots) checksum += setup.checksum_of(slot, held[k]);
+#pragma unroll 1
+    for (int slot = threadIdx.x; slot < hashed_slots;) {
+      checksum += setup.checksum_of(slot, held);
+      if ((slot += kThreads) < hashed_slots) held = setup.phy2log[slot];
+    }
     checksum = __reduce_add_sync(kFullWarp, checksum);
     if (lane_id() == 0) atomicAdd(&histogram[experts], checksum);
   }

@@ -30,9 +30,13 @@ struct Found {
   bool all;  // of the sought ranks
 };
 
+// Spreading a split's tiles over its roots costs most of a round, so it is only for more than
+// these.
+constexpr int kFewRoots = 3;
+
 struct Step {
   Edge from, to;
-  bool has_choice;  // `to` is on a root, and the split has other roots
+  bool has_choice;  // `to` is on a root, and the split has more than kFewRoots
   int least, most;  // tiles that it may pass; the planner sets these and `moved`
   int moved;
 };

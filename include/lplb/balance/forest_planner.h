@@ -19,27 +19,22 @@ class ForestPlanner {
   LPLB_HOST_DEVICE ForestPlanner(Arena& arena, const Copies& copies, const Plan& plan)
       : c_(copies),
         p_(plan),
-        orientation_(arena, copies),
         arrived_(arena.take<Amount>(2 * c_.shape.ranks)),
         passed_(arena.take<Amount>(kMaxForestEdges)),
         on_cycle_(arena.take<Amount>(kMaxForestEdges)) {}
 
-  // After Plan::sum_up(), with no barrier needed between. If it returns false it has changed
-  // nothing. No barrier at the end.
+  // For a near-forest. After Plan::sum_up(), with no barrier needed between. If it returns false it
+  // has changed nothing. No barrier at the end.
   template <class Team>
   LPLB_HOST_DEVICE bool run(const Team& team) const {
-    team.each(c_.shape.ranks, [&](int rank) {
-      arrived_[2 * rank] = arrived_[2 * rank + 1] = {};
-      orientation_.clear(rank);
-    });
-    team.sync();
+    team.each_from_the_end(c_.shape.ranks,
+                           [&](int rank) { arrived_[2 * rank] = arrived_[2 * rank + 1] = {}; });
     typename Team::template Own<Member, kMaxForestEdges> members(c_.sizes->edges);
+    members.each([&](int at, Member& member) { begin(at, member); });
+    team.sync();
     int limit = p_.first_limit(c_);
-    if (!limit || !orientation_.find(team, members)) return false;
-    members.each([&](int at, Member& member) {
-      begin(at, member);
-      if (at == 0) *p_.peak = limit;
-    });
+    if (!limit) return false;
+    team.each(1, [&](int) { *p_.peak = limit; });
     LPLB_ROLLED
     for (int rise = 0;; limit += rise) {
       take_turns(team, members, limit, rise);
@@ -64,7 +59,7 @@ class ForestPlanner {
     uint32_t ranks;  // if the limit rises by one, each of them takes a tile more
   };
 
-  struct Member : Link {
+  struct Member : Link, Role {
     int fixed;        // tiles of its rank
     int least, most;  // tiles that it passes on; a parent passes on all
     int next_rank;
@@ -74,11 +69,13 @@ class ForestPlanner {
   };
 
   LPLB_HOST_DEVICE void begin(int at, Member& member) const {
+    static_cast<Link&>(member) = Link::of(c_, at);
+    static_cast<Role&>(member) = c_.roles[at];
     member.fixed = p_.fixed[member.edge.rank()];
     member.most = p_.tile.ceil(p_.total(member.split.expert));
     member.least = member.is_child ? 0 : member.most;
     member.next_rank = c_.edges[member.after].rank();
-    member.watches_rank = member.is_child || orientation_.is_root(member.edge.rank());
+    member.watches_rank = member.is_child || member.is_on_root;
     member.arrived = member.passed[0] = member.passed[1] = {};
     member.added_to_cycle = on_cycle_[at] = {};
   }
@@ -123,7 +120,7 @@ class ForestPlanner {
     const Amount arrived = member.arrived = arrived_[2 * member.edge.rank() + 1];
     const Amount before = passed_[member.before], optional = member.is_child ? before : Amount{};
     member.carried = before.tiles;
-    Amount held = on_cycle_[max(member.cycle, 0)];
+    Amount held = on_cycle_[max<int>(member.cycle, 0)];
     if (member.watches_rank) {
       const uint32_t behind = arrived.ranks - optional.ranks;
       held = {member.fixed + arrived.tiles - optional.tiles, behind + 1};
@@ -142,7 +139,6 @@ class ForestPlanner {
 
   const Copies c_;
   const Plan p_;
-  const Orientation orientation_;
   Amount* const arrived_;  // at each rank, twice
   Amount* const passed_;   // by each edge, in the last turn
   Amount* const on_cycle_;

@@ -43,16 +43,16 @@ class Inbox {
     word(inbox, sender, column).store((value & kMaxCount) | tag_, cuda::memory_order_relaxed);
   }
 
-  // Waits for one column of the rows from `row` on, `step` apart. Rows past the last give 0.
+  // Waits for one column of `rows` rows from `row` on. The other values get 0.
   template <int kRows>
-  __device__ __forceinline__ void receive(int row, int step, int column, uint32_t (&values)[kRows],
+  __device__ __forceinline__ void receive(int row, int rows, int column, uint32_t (&values)[kRows],
                                           cuda::memory_order order) const {
 #pragma unroll 1
     for (uint64_t start = 0;;) {
       uint32_t all = 0;
 #pragma unroll
-      for (int k = 0, at = row; k < kRows; ++k, at += step)
-        values[k] = at < shape_.ranks ? word(peers_.own, at, column).load(order) : tag_;
+      for (int k = 0; k < kRows; ++k)
+        values[k] = k < rows ? word(peers_.own, row + k, column).load(order) : tag_;
 #pragma unroll
       for (uint32_t& value : values) all |= value ^= tag_;
       if (all <= kMaxCount) return;

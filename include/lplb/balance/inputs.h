@@ -56,6 +56,7 @@ struct Setup {
   const int64_t* phy2log;
   Divisor tile;
   Fill fill;
+  const void* stored_index;  // a Copies, perhaps of an earlier placement; or null
 };
 
 // topk_ids, flattened.
@@ -99,8 +100,7 @@ struct PlanArguments {
   int32_t* results;
 };
 
-// The counts of `rows` ranks from `first_rank` on. The other ranks have no picks. With no rows at
-// all, the plan is that for one pick of each expert.
+// The counts of `rows` ranks from `first_rank` on. The other ranks have no picks.
 struct CountsByRank {
   Integers counts;
   int first_rank, rows;
@@ -144,6 +144,27 @@ struct DispatchArguments {
   Traffic traffic;
   Recording recording;  // only beside the traffic
   Peers peers;          // who send the rows of `by_rank`
+};
+
+// A framework's count of the picks that each slot has had.
+struct Statistics {
+  int32_t* counts;      // null if they are not wanted
+  const bool* enabled;  // whether this batch is added
+  Integers rows;        // only this many leading rows are added
+};
+
+struct LookupArguments {
+  Setup setup;
+  Picks picks;
+  Divisor per_token;    // picks
+  int64_t total_picks;  // of all ranks; if negative, each rank has as many as this one
+  // For each size of batch (lookup.h): the expected counts, and then their quotas under the stored
+  // index. If null, each expert is expected to get one pick.
+  const int32_t* plans;
+  int rank;
+  int shared_experts;  // as for a dispatch
+  void* slots;
+  Statistics statistics;
 };
 
 }  // namespace lplb::balance

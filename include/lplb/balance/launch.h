@@ -16,6 +16,7 @@ cudaError_t launch_dispatch(const DispatchArguments& arguments, const Device& de
                             cudaStream_t stream);
 
 cudaError_t launch(const CountArguments& arguments, const Device& device, cudaStream_t stream);
+cudaError_t launch(const LookupArguments& arguments, const Device& device, cudaStream_t stream);
 
 inline cudaError_t launch(const PlanArguments& arguments, const Device& device,
                           cudaStream_t stream) {

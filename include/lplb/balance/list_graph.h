@@ -91,7 +91,7 @@ class ListGraph {
       });
       each_edge(split, [&](Edge edge) {
         if (q_.label[edge.rank()] == label_of(level, edge))
-          q_.steps[edge.rank()] = {edge, to, level == 1 && choices > 1};
+          q_.steps[edge.rank()] = {edge, to, level == 1 && choices > kFewRoots};
       });
     });
     team.sync();

@@ -20,6 +20,9 @@ using RoutingTeam = PartOfBlock<kPlanningThreads, kRoutingThreads, 2>;
 struct DispatchParams : DispatchArguments {
   int routing_warps;  // in a block; each needs a counter for every split
   int64_t stretch;    // the picks of one such warp, a multiple of 32
+  // Several threads add up an expert's counts, each a run of this many rows.
+  int rows_per_thread, summing_jobs;
+  Divisor experts;
 };
 
 // The threads of RoutingTeam call each function, in this order.
@@ -73,15 +76,18 @@ class Ordinals {
     const RoutingTeam team;
     team.sync();
     if (gridDim.x > 1)
-      team.each(splits, [&](int split) { block_counts_[split] = scan(split, 0, false); });
+      team.each_from_the_end(splits,
+                             [&](int split) { block_counts_[split] = scan(split, 0, false); });
     Cluster::arrive();
     Cluster::wait();
-    team.each(splits, [&](int split) {
+    team.each_from_the_end(splits, [&](int split) {
       uint32_t in_earlier_blocks = 0;
+      if (blockIdx.x > 0) {
 #pragma unroll
-      for (int block = 0; block < kMaxClusterBlocks - 1; ++block)
-        if (block < blockIdx.x)
-          in_earlier_blocks += *Cluster::in_block(block, block_counts_ + split);
+        for (int block = 0; block < kMaxClusterBlocks - 1; ++block)
+          if (block < blockIdx.x)
+            in_earlier_blocks += *Cluster::in_block(block, block_counts_ + split);
+      }
       scan(split, in_earlier_blocks, true);
     });
     team.sync();
@@ -93,19 +99,17 @@ class Ordinals {
     const int64_t at = begin() + first + lane_id();
     const int left = min(end() - at, int64_t(32 * Batch::kSize));
     int pending[Batch::kSize], experts[Batch::kSize];
-#pragma unroll
-    for (int k = 0; k < Batch::kSize; ++k) {
+    each_in_batch([&](int k) {
       pending[k] = 32 * k < left ? results<Id>()[at + 32 * k] : 0;
       experts[k] = 32 * k < left ? ids[at + 32 * k] : 0;
-    }
+    });
     Batch batch;
     const uint32_t* const counts = counts_of(warp());
-#pragma unroll
-    for (int k = 0; k < Batch::kSize; ++k) {
+    each_in_batch([&](int k) {
       const int split = batch.splits[k] =
           pending[k] <= kPending ? copies.experts[experts[k]].split() : -1;
       batch.ordinals[k] = split < 0 ? 0 : counts[split] + (kPending - pending[k]);
-    }
+    });
     return batch;
   }
 
@@ -116,10 +120,10 @@ class Ordinals {
 #pragma unroll 1
     for (int64_t first = 0;;) {
       Id* const slots = results<Id>() + begin() + first + lane_id();
-#pragma unroll
-      for (int k = 0; k < Batch::kSize; ++k)
+      each_in_batch([&](int k) {
         if (batch.splits[k] >= 0)
           slots[32 * k] = assigner.slot_of(batch.splits[k], batch.ordinals[k]);
+      });
       first += 32 * Batch::kSize;
       if (first >= params_.stretch) return;
       batch = load(copies, ids, first);
@@ -142,6 +146,17 @@ class Ordinals {
   template <class Id>
   __device__ __forceinline__ Id* results() const {
     return static_cast<Id*>(params_.slots);
+  }
+
+  // A short stretch skips the code for the rest of a batch, which would take time just to fetch.
+  template <class Visit>
+  __device__ __forceinline__ void each_in_batch(Visit visit) const {
+    constexpr int kFew = 2;
+#pragma unroll
+    for (int k = 0; k < kFew; ++k) visit(k);
+    if (params_.stretch <= 32 * kFew) return;
+#pragma unroll
+    for (int k = kFew; k < Batch::kSize; ++k) visit(k);
   }
 
   // Adds the warps' counts of a split to `sum`. If it `writes`, each becomes the sum before it.

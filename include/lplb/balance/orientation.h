@@ -13,15 +13,18 @@
 
 namespace lplb::balance {
 
-constexpr int kMaxForestEdges = 256;
-
-// What a member of the team knows of its edge.
+// An edge with its neighbours among its split's edges, which form a circle.
 struct Link {
+  LPLB_HOST_DEVICE static Link of(const Copies& copies, int at) {
+    const Edge edge = copies.edges[at];
+    const Split split = copies.splits[edge.split()];
+    return {edge, split, (at > split.begin ? at : split.end) - 1,
+            at + 1 < split.end ? at + 1 : split.begin};
+  }
+
   Edge edge;
   Split split;
-  int before, after;  // among the split's edges, in a circle
-  bool is_child;
-  int cycle;  // that passes through the split, named by one edge; or -1
+  int before, after;
 };
 
 class Orientation {
@@ -32,40 +35,18 @@ class Orientation {
         edges_(arena.take<AtEdge>(kMaxForestEdges)),
         places_(arena.take<Place>(2 * kMaxForestEdges)) {}
 
-  LPLB_HOST_DEVICE static bool is_worth_trying(Copies::Sizes sizes) {
-    return sizes.edges <= min(+kMaxForestEdges, sizes.splits + sizes.linked);
-  }
-
-  // For every rank, and a barrier before find().
-  LPLB_HOST_DEVICE void clear(int rank) const { ranks_[rank] = {kNone, 0}; }
-
-  // After find().
-  LPLB_HOST_DEVICE bool is_root(int rank) const { return !ranks_[rank].children; }
-
-  // Ends with a barrier. `links` is the team's Own array of Link, or of a type derived from it.
-  template <class Team, class Links>
-  LPLB_HOST_DEVICE bool find(const Team& team, Links& links) const {
-    links.each([&](int at, Link& link) {
-      link.edge = c_.edges[at];
-      const Split split = link.split = c_.splits[link.edge.split()];
-      link.before = (at > split.begin ? at : split.end) - 1;
-      link.after = at + 1 < split.end ? at + 1 : split.begin;
-      edges_[at] = {team.swap(ranks_[link.edge.rank()].last_edge, at), kNone, kNone, 0};
+  // Completes the index with its form and its roles. Begins after a barrier, and ends with one.
+  template <class Team>
+  LPLB_HOST_DEVICE void run(const Team& team) const {
+    const Copies::Sizes sizes = *c_.sizes;
+    team.each(c_.shape.ranks, [&](int rank) { ranks_[rank] = {kNone, 0}; });
+    team.sync();
+    const bool has_few_edges = sizes.edges <= min(+kMaxForestEdges, sizes.splits + sizes.linked);
+    const bool is_near_forest = has_few_edges && find_roles(team, sizes.edges);
+    team.each(1, [&](int) {
+      c_.sizes->form = is_near_forest ? Copies::Form::kNearForest : Copies::Form::kGeneral;
     });
     team.sync();
-    const Place* const places = follow_tours(team, links);
-    links.each(
-        [&](int at, Link& link) { mark_cycle(team, link, places[at], places[link.before]); });
-    team.sync();
-    bool clashes = false;
-    links.each([&](int at, Link& link) {
-      link.is_child = leads_to_root(places[at], places[link.before]);
-      link.cycle = edges_[link.split.begin].cycle;
-      uint32_t& taken =
-          link.is_child ? ranks_[link.edge.rank()].children : edges_[link.split.begin].parents;
-      clashes |= team.add(taken, 1) != 0;
-    });
-    return !team.any(clashes);
   }
 
  private:
@@ -95,6 +76,33 @@ class Orientation {
 
   LPLB_HOST_DEVICE static uint32_t fields(uint32_t slot, uint32_t middle, uint32_t low) {
     return (slot * kField + middle) * kField + low;
+  }
+
+  // False if a rank would get two children, or a split two parents. No barrier at the end.
+  template <class Team>
+  LPLB_HOST_DEVICE bool find_roles(const Team& team, int edges) const {
+    typename Team::template Own<Link, kMaxForestEdges> links(edges);
+    links.each([&](int at, Link& link) {
+      link = Link::of(c_, at);
+      edges_[at] = {team.swap(ranks_[link.edge.rank()].last_edge, at), kNone, kNone, 0};
+    });
+    team.sync();
+    const Place* const places = follow_tours(team, links);
+    links.each(
+        [&](int at, Link& link) { mark_cycle(team, link, places[at], places[link.before]); });
+    team.sync();
+    bool clashes = false;
+    links.each([&](int at, Link& link) {
+      const bool is_child = leads_to_root(places[at], places[link.before]);
+      c_.roles[at] = {int16_t(edges_[link.split.begin].cycle), is_child, false};
+      uint32_t& taken =
+          is_child ? ranks_[link.edge.rank()].children : edges_[link.split.begin].parents;
+      clashes |= team.add(taken, 1) != 0;
+    });
+    if (team.any(clashes)) return false;
+    links.each(
+        [&](int at, Link& link) { c_.roles[at].is_on_root = !ranks_[link.edge.rank()].children; });
+    return true;
   }
 
   template <class Team, class Links>

@@ -46,19 +46,18 @@ struct Plan {
     clear_sums(team, shape);
   }
 
-  // May run beside builder.add_edges().
+  // May run beside CopiesBuilder::add_edges().
   template <class Team>
-  LPLB_HOST_DEVICE void add_unsplit(const Team& team, const Copies& copies,
-                                    const CopiesBuilder& builder) const {
+  LPLB_HOST_DEVICE void add_unsplit(const Team& team, const Copies& copies) const {
     uint32_t high = 0, low = 0;
     team.each(copies.shape.experts, [&](int expert) {
       const uint32_t count = total(expert), tiles = tile.ceil(count);
-      if (!builder.is_split(expert)) {
+      if (!copies.is_split(expert)) {
         const int slot = copies.experts[expert].slot(), rank = copies.shape.rank_of(slot);
         quotas[slot] = count;
         team.add(fixed[rank], tiles);
         if (!counts_picks()) team.add(picks[rank], count);
-        if (!builder.is_linked(rank)) return;
+        if (!copies.is_linked(rank)) return;
       }
       high += tiles >> 16, low += tiles & 0xffff;
     });
@@ -68,7 +67,8 @@ struct Plan {
   template <class Team>
   LPLB_HOST_DEVICE void sum_up(const Team& team, const Shape& shape) const {
     uint32_t most = 0;
-    team.each(shape.ranks, [&](int rank) { most = max(most, load[rank] = fixed[rank]); });
+    team.each_from_the_end(shape.ranks,
+                           [&](int rank) { most = max(most, load[rank] = fixed[rank]); });
     team.raise_all(sums->most_fixed, most);
   }
 

@@ -1,9 +1,9 @@
 // Placing and planning alone: one block for each set of counts, with all arrays in its shared
 // memory.
 //
-// All of its warps index the placement, in two phases that each end with a barrier. Then the first
-// warps plan and write the results, with a barrier of their own. To fill empty slots, the block
-// plans twice: for the given placement, and then for Placer's.
+// All of its warps get the index. Then the first warps plan and write the results, with a barrier
+// of their own. To fill empty slots, the block plans twice: for the given placement, and then for
+// Placer's.
 #pragma once
 
 #include "lplb/balance/block_planner.cuh"
@@ -21,22 +21,20 @@ class BatchPlanner {
     const BlockTeam block;
     const Shape& shape = a_.setup.shape;
     PlanningTeam::prepare();
-    planner_.clear(block);
-    __syncthreads();
+    planner_.plan.clear(block, shape);
     wait_for_previous_kernel();
     let_next_kernel_start();
-    block.each(shape.experts, [&](int expert) {
-      planner_.plan.totals[expert] = as_count(a_.counts[blockIdx.x * a_.counts_stride + expert]);
+    const bool has_index = planner_.load_index([&] {
+      block.each(shape.experts, [&](int expert) {
+        planner_.plan.totals[expert] = as_count(a_.counts[blockIdx.x * a_.counts_stride + expert]);
+      });
     });
 #pragma unroll 1
     for (bool is_given = true;; is_given = false) {
-      planner_.builder.find_holders(block, is_given ? a_.setup.phy2log : nullptr);
-      __syncthreads();
-      planner_.prepare(block);
-      __syncthreads();
+      planner_.prepare(is_given && has_index, is_given ? a_.setup.phy2log : nullptr);
       if (PlanningTeam::holds_this_warp()) planner_.run();
       if (!kFills || !is_given) break;
-      planner_.place_and_clear();
+      planner_.place();
     }
     if (!PlanningTeam::holds_this_warp()) return;
     int32_t* const results = a_.results + int64_t(blockIdx.x) * shape.slots;
@@ -48,18 +46,15 @@ class BatchPlanner {
   const BlockPlanner<kFills> planner_;
 };
 
-constexpr int kMaxPlanThreads = 1024;
-
 template <bool kFills>
-__global__ __launch_bounds__(kMaxPlanThreads, 1) void plan_kernel(
+__global__ __launch_bounds__(kMaxPlannerThreads, 1) void plan_kernel(
     const __grid_constant__ LaidOut<PlanArguments> params) {
   params.arrays<BatchPlanner<kFills>>().run();
 }
 
 template <bool kFills>
 cudaError_t launch_plan(const PlanArguments& arguments, const Device& device, cudaStream_t stream) {
-  const int slots = round_up(arguments.setup.shape.slots, 32);
-  const int threads = min(max(slots, kPlanningThreads), kMaxPlanThreads);
+  const int threads = threads_for(arguments.setup.shape);
   LaidOut<PlanArguments> params{arguments};
   const size_t bytes = params.lay_out<BatchPlanner<kFills>>();
   return lplb::launch<plan_kernel<kFills>>({arguments.batch, threads, bytes}, device, stream,

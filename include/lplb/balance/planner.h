@@ -2,7 +2,7 @@
 //
 // Experts that one rank holds go there. The tiles of the others are placed by ForestPlanner where
 // that applies, and else by FlowPlanner; both reach the least peak. TieBreaker then turns tiles
-// into picks. These three and the index's builder are never at work together, and share memory.
+// into picks. These three and the index's builders are never at work together, and share memory.
 #pragma once
 
 #include "lplb/balance/forest_planner.h"
@@ -12,7 +12,6 @@
 
 namespace lplb::balance {
 
-// The functions stand in the order of their use, and need barriers between them.
 class Planner {
  public:
   // Arrays that are taken after these may be used from the start of run() on.
@@ -20,38 +19,18 @@ class Planner {
       : copies(arena, setup.shape),
         plan(arena, setup),
         builder(arena.lend([&] { return CopiesBuilder(arena, copies); })),
+        orientation(arena.share([&] { return Orientation(arena, copies); })),
         forest_(arena.share([&] { return ForestPlanner(arena, copies, plan); })),
         ties_(arena.share([&] { return TieBreaker(arena, copies, plan); })) {}
 
-  template <class Team>
-  LPLB_HOST_DEVICE void clear(const Team& team) const {
-    builder.clear(team);
-    plan.clear(team, copies.shape);
-  }
-
-  template <class Team>
-  LPLB_HOST_DEVICE void clear_after_placing(const Team& team) const {
-    builder.clear(team);
-    plan.clear_after_placing(team, copies.shape);
-  }
-
-  // Before this, the caller lets `builder` find the holders, and fills plan.totals.
-  template <class Team>
-  LPLB_HOST_DEVICE void prepare(const Team& team) const {
-    builder.add_edges(team);
-    plan.add_unsplit(team, copies, builder);
-  }
-
-  // `flow` starts with a barrier, and runs FlowPlanner on a Graph. This ends with a barrier.
+  // After Plan::add_unsplit(). `flow` calls Plan::guess_splits(), and then runs FlowPlanner on a
+  // Graph. This ends with a barrier.
   template <class Team, class Flow>
   LPLB_HOST_DEVICE void run(const Team& team, Flow flow) const {
     plan.sum_up(team, copies.shape);
     if (!copies.sizes->splits) return team.sync();
-    if (!Orientation::is_worth_trying(*copies.sizes) || !forest_.run(team)) {
-      team.sync();
-      plan.guess_splits(team, copies);
-      flow();
-    }
+    if (copies.sizes->form == Copies::Form::kUnknown) orientation.run(team);
+    if (copies.sizes->form != Copies::Form::kNearForest || !forest_.run(team)) flow();
     team.sync();
     if (!plan.counts_picks()) ties_.run(team);
   }
@@ -77,6 +56,7 @@ class Planner {
   const Copies copies;
   const Plan plan;
   const CopiesBuilder builder;
+  const Orientation orientation;
 
  private:
   const ForestPlanner forest_;

@@ -6,34 +6,38 @@
 
 namespace lplb::balance {
 
-// One member's share of an expert's counts: every `step`-th row, from `row` on.
+// One member's share of an expert's counts: the rows from `row` up to `end`.
 struct ColumnSum {
-  // `load(row, counts)` gets kRows of them at once, and 0 for rows past the last.
-  template <int kRows, class Load>
+  static constexpr int kRowsAtOnce = 8;
+
+  // `load(row, left, counts)` gets kRowsAtOnce of them, with 0 for all but the first `left`.
+  template <class Load>
   LPLB_HOST_DEVICE void add(const DispatchArguments& arguments, Load load) {
     const int own_row = arguments.rank - arguments.by_rank.first_rank;
     LPLB_ROLLED
-    for (; row < arguments.by_rank.rows; row += kRows * step) {
-      uint32_t counts[kRows];
-      load(row, counts);
-      for (int k = 0; k < kRows; ++k)
-        total += counts[k], earlier += row + k * step < own_row ? counts[k] : 0;
+    for (; row < end; row += kRowsAtOnce) {
+      uint32_t counts[kRowsAtOnce];
+      load(row, end - row, counts);
+      const int lower_ranks = own_row - row;
+      for (int k = 0; k < kRowsAtOnce; ++k) {
+        total += counts[k];
+        if (k < lower_ranks) earlier += counts[k];
+      }
     }
   }
 
   LPLB_HOST_DEVICE void add(const DispatchArguments& arguments) {
-    const CountsByRank& by_rank = arguments.by_rank;
-    total = !by_rank.rows && !row;
-    by_rank.counts.visit([&](auto* given) {
-      constexpr int kRows = 64 / sizeof(*given);
-      add<kRows>(arguments, [&](int at, uint32_t* counts) {
-        for (int k = 0; k < kRows; ++k, at += step)
-          counts[k] = as_count(at < by_rank.rows ? given[at * by_rank.stride + expert] : 0);
+    const int stride = arguments.by_rank.stride;
+    arguments.by_rank.counts.visit([&](auto* given) {
+      add(arguments, [&](int first, int left, uint32_t* counts) {
+        auto* next = given + (first * stride + expert);
+        for (int k = 0; k < kRowsAtOnce; ++k, next += stride)
+          counts[k] = as_count(k < left ? *next : 0);
       });
     });
   }
 
-  int expert, row, step;
+  int expert, row, end;
   uint32_t total = 0, earlier = 0;  // the second of lower ranks only
 };
 

@@ -33,11 +33,11 @@ struct Atomics {
   // Every member calls these two, and they return nothing.
   __device__ __forceinline__ static void add_all(uint32_t& target, uint32_t mine) {
     const uint32_t sum = __reduce_add_sync(kFullWarp, mine);
-    if (lane_id() == 0) add(target, sum);
+    if (lane_id() == 0 && sum) add(target, sum);
   }
   __device__ __forceinline__ static void raise_all(uint32_t& target, uint32_t mine) {
     const uint32_t most = __reduce_max_sync(kFullWarp, mine);
-    if (lane_id() == 0) raise(target, most);
+    if (lane_id() == 0 && most) raise(target, most);
   }
 };
 
@@ -79,6 +79,15 @@ class BlockTeam : public Atomics {
 
  private:
   uint64_t* partial_ = nullptr;
+};
+
+// Shares out from the last thread down, so that a short job runs beside one of BlockTeam's.
+struct ReversedBlockTeam : Atomics {
+  template <class Visit>
+  __device__ __forceinline__ void each(int count, Visit visit) const {
+#pragma unroll 1
+    for (int i = blockDim.x - 1 - threadIdx.x; i < count; i += blockDim.x) visit(i);
+  }
 };
 
 // Any one warp.
@@ -190,6 +199,13 @@ struct PartOfBlock : Atomics, PartBarrier<kBarrier, kThreads> {
   __device__ __forceinline__ void each(int count, Visit visit) const {
 #pragma unroll 1
     for (int i = member(); i < count; i += kThreads) visit(i);
+  }
+
+  // From the last member down, so that a short job runs beside one of each().
+  template <class Visit>
+  __device__ __forceinline__ void each_from_the_end(int count, Visit visit) const {
+#pragma unroll 1
+    for (int i = kThreads - 1 - member(); i < count; i += kThreads) visit(i);
   }
 
   // Tries the indices below `count` on a warp each. Only the first that passes is of use, so a team

@@ -8,7 +8,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lplb_ext._checks import check_int, check_number
-from lplb_ext.balance.checks import EMPTY_SLOT, MAX_COUNT, MAX_RANKS, checked_placement
+from lplb_ext.balance.checks import (
+    EMPTY_SLOT,
+    MAX_COUNT,
+    MAX_RANKS,
+    checked_load,
+    checked_placement,
+)
 from lplb_ext.balance.exchange import (
     CollectiveExchange,
     Counts,
@@ -19,6 +25,7 @@ from lplb_ext.balance.exchange import (
 )
 from lplb_ext.balance.ops import ALL_RANKS, OWN, PEERS, WITH_CHECKSUMS
 from lplb_ext.balance.recording import Recording, is_recomputing
+from lplb_ext.balance.tables import make_tables
 
 NumValid = Tensor | int | None
 TARGET_UNIT = 2**16  # the kernels take an imbalance in these parts
@@ -35,6 +42,17 @@ class Route(NamedTuple):
     """(ranks, slots a rank): each rank's picks for each of this rank's slots."""
     phy2log: Tensor
     """(slots,): this batch's placement."""
+
+
+class Statistics(NamedTuple):
+    """A running count of each slot's picks, as a serving framework keeps it on the device."""
+
+    counts: Tensor
+    """(slots,) int32, which `lookup` adds to."""
+    enabled: Tensor
+    """One bool: whether this batch is added."""
+    num_valid: Tensor
+    """One int32 or int64: only this many leading rows are added. The others still get slots."""
 
 
 class Balancer(nn.Module):
@@ -61,7 +79,7 @@ class Balancer(nn.Module):
         min_picks: With `fill_empty`, a batch with fewer picks over all ranks makes no copy.
     """
 
-    phy2log: Tensor  # all that decides a route: each call reads it anew
+    phy2log: Tensor  # each call reads it anew
     # Also the values for a module that was pickled without them.
     tile = 1
     fill_empty = False
@@ -71,6 +89,8 @@ class Balancer(nn.Module):
     min_picks = 0
     _exchange: Exchange | None = None
     _placement_while_on_meta: Tensor | None = None
+    _expected_load: Tensor | None = None
+    _tables: tuple[Tensor, Tensor] | None = None  # the index and the plans of tables.py
 
     def __init__(
         self,
@@ -144,14 +164,50 @@ class Balancer(nn.Module):
         arguments = self._arguments(topk_ids, counts, self.rank, num_valid, not is_recomputing())
         return Route(*ops._route_and_record.default(*arguments, recording.rows))
 
-    def lookup(self, topk_ids: Tensor, num_valid: NumValid = None) -> Tensor:
-        """Slots with no count and no exchange, for batches too small to repay those.
+    def expect(self, load: Tensor | Sequence[float]) -> None:
+        """Makes `lookup` follow the plan for this load: (experts,), in any unit.
 
-        Each expert uses one copy, the same on every rank, and the busiest rank has as few experts
-        in use as possible. No empty slot is filled. All ranks must choose alike between this and a
-        call of the module.
+        It works in place, so captured graphs follow from their next replay, and it lasts through
+        `update`. A load of zeros counts as even. A refused load changes nothing.
         """
-        return self._dispatch(topk_ids, Counts(None, OWN), self.rank, num_valid)
+        load = checked_load(load, self.num_experts)
+        placement = self._placement_while_on_meta if self.phy2log.is_meta else self.phy2log
+        assert placement is not None
+        placement = self.checked(placement)
+        self._expected_load = load
+        self._make_tables(placement)
+
+    def lookup(
+        self,
+        topk_ids: Tensor,
+        num_valid: NumValid = None,
+        *,
+        total_picks: int | None = None,
+        statistics: Statistics | None = None,
+    ) -> Tensor:
+        """Slots from a plan that was made ahead, with no count and no exchange.
+
+        After `expect`, each copy gets the share of its expert's picks that it has in the plan for
+        that load, at this batch's size. Before, each expert uses one copy, and the busiest rank
+        has as few experts in use as possible. No empty slot is filled. All ranks must choose alike
+        between this and a call of the module.
+
+        Args:
+            topk_ids: As for `dispatch`. Its last dimension is a token's picks.
+            num_valid: As for `count`.
+            total_picks: The batch's picks over all ranks. By default, each rank is taken to have
+                as many as this one.
+            statistics: A count of each slot's picks, to which the same launch adds.
+        """
+        index, plans = self._current_tables() or (None, None)
+        arguments = (
+            *(topk_ids, plans, self.phy2log, index, self._options(fills=False)),
+            *(self.rank, *on_device_and_host(num_valid), total_picks),
+        )
+        ops = torch.ops.lplb
+        op = ops._look_up_picks if statistics is None else ops._look_up_and_count
+        slots: Tensor = op.default(*arguments, *(statistics or ()))
+        return slots
 
     def count(
         self, topk_ids: Tensor, num_valid: NumValid = None, *, checksum: bool = False
@@ -165,9 +221,9 @@ class Balancer(nn.Module):
             checksum: Whether one more entry follows: a hash of `phy2log` and of the options that
                 shape the plan. `dispatch` compares the ranks' hashes.
         """
-        phy2log, options = self._setup()
+        phy2log = self.phy2log if checksum else None
         counts: Tensor = torch.ops.lplb._count_picks.default(
-            topk_ids, phy2log if checksum else None, options, *on_device_and_host(num_valid)
+            topk_ids, phy2log, self._options(), *on_device_and_host(num_valid)
         )
         return counts
 
@@ -236,16 +292,26 @@ class Balancer(nn.Module):
         names = "num_ranks", "num_slots", "num_experts", "rank", "tile", "fill_empty"
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
+    def _current_tables(self) -> tuple[Tensor, Tensor] | None:
+        """None if `phy2log` went to another device past `to`. The kernels then do without."""
+        tables = self._tables
+        return tables if tables is not None and tables[0].device == self.phy2log.device else None
+
     def _setup(
         self, counts: Counts | None = None, records: bool = False
-    ) -> tuple[Tensor, list[int]]:
-        fills = self.fill_empty and (counts is None or counts.tensor is not None)
-        return self.phy2log, [
+    ) -> tuple[Tensor, Tensor | None, list[int]]:
+        index, _ = self._current_tables() or (None, None)
+        return self.phy2log, index, self._options(counts, records)
+
+    def _options(
+        self, counts: Counts | None = None, records: bool = False, fills: bool = True
+    ) -> list[int]:
+        return [
             self.num_ranks,
             self.num_experts,
             self.tile,
             int(self.shared_experts),
-            int(self.target_imbalance * TARGET_UNIT) if fills else 0,
+            int(self.target_imbalance * TARGET_UNIT) if fills and self.fill_empty else 0,
             self.ranks_per_node or self.num_ranks,
             self.min_picks,
             int(records),
@@ -285,6 +351,20 @@ class Balancer(nn.Module):
             self.phy2log.copy_(placement)
         on_meta = self.phy2log.is_meta
         self._placement_while_on_meta = placement.to("cpu", copy=True) if on_meta else None
+        self._make_tables(placement)
+
+    def _make_tables(self, placement: Tensor) -> None:
+        if self.phy2log.is_meta:
+            self._tables = None
+            return
+        options = self._options(fills=False)
+        fresh = make_tables(placement, self._expected_load, options, self.phy2log.device)
+        if (tables := self._current_tables()) is None:
+            self._tables = fresh
+            return
+        with torch.inference_mode():  # in which they may have been made
+            for table, values in zip(tables, fresh, strict=True):
+                table.copy_(values)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Balancer":
         """Carries the placement through the meta device and `to_empty`, which drop its values."""
@@ -303,6 +383,8 @@ class Balancer(nn.Module):
             state_dict[prefix + "phy2log"] = stored.long()  # assign=True would keep its dtype
         with torch.inference_mode(self.phy2log.is_inference()):
             super()._load_from_state_dict(state_dict, prefix, *args)
+        if stored is not None and self._current_tables() is None:  # assigned, on another device
+            self._make_tables(stored)
 
 
 def _checked_node(ranks_per_node: int | None, num_ranks: int) -> int | None:

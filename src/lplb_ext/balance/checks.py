@@ -1,4 +1,4 @@
-"""What makes a placement valid."""
+"""What makes a placement or a load valid."""
 
 from collections.abc import Sequence
 
@@ -53,3 +53,27 @@ def checked_placement(
     if len(homeless := (copies == 0).nonzero()):
         raise ValueError(f"expert {int(homeless[0])} has no slot in phy2log, but needs one")
     return phy2log, copies
+
+
+def checked_load(load: Tensor | Sequence[float], num_experts: int) -> Tensor:
+    """A copy of `load` as float64 on the CPU."""
+    if not isinstance(load, Tensor):
+        load = torch.as_tensor(load, dtype=torch.float64, device="cpu")
+    if load.shape != (num_experts,):
+        raise ValueError(f"load has shape {tuple(load.shape)}, but needs ({num_experts},)")
+    return checked_weights("load", load).clone()
+
+
+def checked_weights(name: str, weights: Tensor) -> Tensor:
+    """The experts' loads, in any shape, as float64 on the CPU."""
+    if weights.is_meta:
+        raise ValueError(f"{name} is on meta, but needs values")
+    if weights.is_complex():
+        raise ValueError(f"{name} has dtype {weights.dtype}, but needs a real dtype")
+    weights = weights.detach().to("cpu", torch.float64)
+    if len(bad := (~weights.isfinite() | (weights < 0)).nonzero()):
+        where = bad[0].tolist()
+        raise ValueError(
+            f"{name}{where} is {weights[tuple(where)]}, but needs to be finite and not negative"
+        )
+    return weights

@@ -21,7 +21,7 @@ _HEADER_WORDS = 32  # of an inbox; include/lplb/balance/inputs.h has the same
 class Counts(NamedTuple):
     """Where a dispatch finds the ranks' counts."""
 
-    tensor: Tensor | None
+    tensor: Tensor
     source: int  # one of those in ops.py
     own_inbox: int = 0
     timeout_ms: int = 0

@@ -8,19 +8,25 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lplb_ext._library import check_same_device, op_without_gradient
+from lplb_ext._library import check_same_device, library, op_without_gradient
 
 # What the counts of a dispatch are: this rank's, a row for every rank, rows that end in a checksum,
 # or the addresses of the peers' inboxes. With those, the op also counts and sends.
 OWN, ALL_RANKS, WITH_CHECKSUMS, PEERS = range(4)
 
-_SETUP = "Tensor phy2log, int[] options"
+_SETUP = "Tensor phy2log, Tensor? index, int[] options"
 _VALID = "Tensor? num_valid, SymInt? max_valid"
-_DISPATCH = f"Tensor topk_ids, Tensor? counts, int source, {_SETUP}, SymInt rank, {_VALID}"
+_DISPATCH = f"Tensor topk_ids, Tensor counts, int source, {_SETUP}, SymInt rank, {_VALID}"
 # A compiler removes an op whose results are unused, as they are on a rank with no rows. The peers
 # would then wait for that rank's counts. So these ops declare a write, which keeps them.
 _AMONG_PEERS = _DISPATCH.replace("Tensor phy2log", "Tensor(a!) phy2log")
 _ROUTE = "(Tensor, Tensor, Tensor, Tensor)"
+_LOOKUP = f"Tensor topk_ids, Tensor? plans, {_SETUP}, SymInt rank, {_VALID}, SymInt? total_picks"
+_STATISTICS = "Tensor(a!) counts, Tensor enabled, Tensor rows"
+
+# These two run on the host, and outside compiled graphs.
+library.define("_index_placement(Tensor phy2log, int[] options) -> Tensor")
+library.define("_batch_sizes() -> int[]")
 
 
 @op_without_gradient(
@@ -41,7 +47,9 @@ def _count_picks(
 
 @op_without_gradient(f"_place_copies(Tensor counts, {_SETUP}) -> Tensor")
 @op_without_gradient(f"_plan_quotas(Tensor counts, {_SETUP}) -> Tensor")
-def _plan_quotas(counts: Tensor, phy2log: Tensor, options: Sequence[int]) -> Tensor:
+def _plan_quotas(
+    counts: Tensor, phy2log: Tensor, index: Tensor | None, options: Sequence[int]
+) -> Tensor:
     check_same_device("Balancer.plan", **{"the balancer": phy2log}, counts=counts)
     return counts.new_empty((*counts.shape[:-1], len(phy2log)), dtype=torch.int32)
 
@@ -50,9 +58,10 @@ def _plan_quotas(counts: Tensor, phy2log: Tensor, options: Sequence[int]) -> Ten
 @op_without_gradient(f"_dispatch_picks({_DISPATCH}) -> Tensor")
 def _dispatch_picks(
     topk_ids: Tensor,
-    counts: Tensor | None,
+    counts: Tensor,
     source: int,
     phy2log: Tensor,
+    index: Tensor | None,
     options: Sequence[int],
     rank: int,
     num_valid: Tensor | None,
@@ -68,15 +77,39 @@ def _dispatch_picks(
 @op_without_gradient(f"_route_picks({_DISPATCH}) -> {_ROUTE}")
 def _route_picks(
     topk_ids: Tensor,
-    counts: Tensor | None,
+    counts: Tensor,
     source: int,
     phy2log: Tensor,
+    index: Tensor | None,
     options: Sequence[int],
     rank: int,
     num_valid: Tensor | None,
     max_valid: int | None,
     recording: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    slots = _dispatch_picks(topk_ids, counts, source, phy2log, options, rank, num_valid, max_valid)
+    slots = _dispatch_picks(
+        topk_ids, counts, source, phy2log, index, options, rank, num_valid, max_valid
+    )
     shapes = phy2log.shape, (options[0], len(phy2log) // options[0]), phy2log.shape
     return slots, *(slots.new_empty(shape, dtype=torch.int32) for shape in shapes)
+
+
+@op_without_gradient(f"_look_up_and_count({_LOOKUP}, {_STATISTICS}) -> Tensor")
+@op_without_gradient(f"_look_up_picks({_LOOKUP}) -> Tensor")
+def _look_up_picks(
+    topk_ids: Tensor,
+    plans: Tensor | None,
+    phy2log: Tensor,
+    index: Tensor | None,
+    options: Sequence[int],
+    rank: int,
+    num_valid: Tensor | None,
+    max_valid: int | None,
+    total_picks: int | None,
+    counts: Tensor | None = None,
+    enabled: Tensor | None = None,
+    rows: Tensor | None = None,
+) -> Tensor:
+    inputs = {"topk_ids": topk_ids, "num_valid": num_valid, "statistics.counts": counts}
+    check_same_device("Balancer.lookup", **{"the balancer": phy2log}, **inputs)
+    return topk_ids.new_empty(topk_ids.shape)

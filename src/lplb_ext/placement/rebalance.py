@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lplb_ext._checks import check_int
-from lplb_ext.balance.checks import EMPTY_SLOT, MAX_COUNT, checked_placement
+from lplb_ext.balance.checks import EMPTY_SLOT, MAX_COUNT, checked_placement, checked_weights
 from lplb_ext.placement.cluster import checked_cluster, copies_in
 from lplb_ext.placement.fresh import place
 from lplb_ext.placement.moves import place_near
@@ -84,19 +84,10 @@ def _checked_previous(previous: Tensor, weight: Tensor, slots: int, ranks: int) 
 
 
 def _checked_weight(weight: Tensor) -> Tensor:
-    weight = torch.as_tensor(weight, device="cpu").detach()
+    weight = torch.as_tensor(weight, device="cpu")
     if weight.dim() != 2:
         raise ValueError(f"weight has shape {tuple(weight.shape)}, but needs (layers, experts)")
-    if weight.is_complex():
-        raise ValueError(f"weight has dtype {weight.dtype}, but needs a real dtype")
-    weight = weight.double()
-    if len(bad := (~weight.isfinite() | (weight < 0)).nonzero()):
-        layer, expert = bad[0].tolist()
-        raise ValueError(
-            f"weight[{layer}, {expert}] is {weight[layer, expert]}, "
-            "but needs to be finite and not negative"
-        )
-    return weight
+    return checked_weights("weight", weight)
 
 
 def _slots_and_copies(phy2log: Tensor, experts: int) -> tuple[Tensor, Tensor]:
