@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,20 @@ from benchmarks.measure import data_folder, host_us, print_table
 from lplb_ext import rebalance_experts
 from lplb_ext.balance.splits import exact_imbalance
 from lplb_ext.placement.cluster import Cluster, share_leaving
-from lplb_ext.placement.fresh import place_like_eplb
-from tests.judge.loads import EXPERTS, SETUPS, TOP_K, draw, run_counts, run_pair, trace_totals
+from lplb_ext.placement.fresh import as_counts, place_like_eplb, scaled
+from tests.judge.loads import (
+    EXPERTS,
+    RUNS,
+    SETUPS,
+    TOP_K,
+    draw,
+    drifting,
+    run_counts,
+    run_pair,
+    trace_totals,
+)
+
+DRIFT_STEPS = 40
 
 
 def batches(load: np.ndarray, ranks: int) -> Tensor:
@@ -86,6 +99,36 @@ def moves_rows(data: Path | None) -> Iterator[list[object]]:
         ]
 
 
+def drift_row(name: str, loads: list[np.ndarray], cluster: Cluster) -> list[object]:
+    """Places for each load in turn. The next one meets that placement, and a fresh one."""
+    phy2log, moved, on_next = placed(loads[0], cluster), [], []
+    for load, following in pairwise(loads[1:]):
+        previous, phy2log = phy2log, placed(load, cluster, phy2log)
+        moved.append((phy2log != previous).double().mean(1))
+        counts = as_counts(scaled(torch.tensor(following)))
+        both = phy2log, placed(load, cluster)
+        on_next.append([exact_imbalance(p, cluster.ranks, counts).mean() for p in both])
+    shares = torch.stack(moved)
+    near, fresh = np.mean(on_next[len(on_next) // 2 :], axis=0)
+    sizes = f"{cluster.ranks}, {cluster.slots - EXPERTS}"
+    return [
+        f"{name}; {sizes}",
+        f"{shares.mean():.1%} ({shares.max():.1%})",
+        f"{near:.3f}",
+        f"{fresh:.3f}",
+    ]
+
+
+def drift_rows(data: Path | None) -> Iterator[list[object]]:
+    first = run_pair(data)[1]
+    drifts = {f"correlation {m}": drifting(first, DRIFT_STEPS, m) for m in (0.98, 0.95, 0.85)}
+    if data:
+        drifts["the four runs in turn"] = [run_counts(data, run) for run in RUNS] * 4
+    for name, loads in drifts.items():
+        for sizes in (32, 32), (64, 64):
+            yield drift_row(name, loads, cluster_of(*sizes))
+
+
 def main() -> None:
     data = data_folder(__doc__)
     torch.set_num_threads(1)
@@ -98,6 +141,7 @@ def main() -> None:
     )
     header = ["change of load", "slots moved", "afresh", "imbalance before", "after", "afresh"]
     print_table([*header, "on a third run: after, afresh", "ms for 61 layers"], moves_rows(data))
+    print_table(["drift", "slots moved", "imbalance on the next load", "afresh"], drift_rows(data))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@
 
 #include "common/tensors.h"
 #include "lplb/balance/inputs.h"
+#include "placement/headroom.h"
 #include "placement/levels.h"
 #include "placement/nodes.h"
 #include "placement/repair.h"
@@ -83,12 +84,26 @@ Tensor repaired_placement(Tensor weight, Tensor previous, Tensor start, Tensor h
   return result;
 }
 
+Tensor placement_with_headroom(Tensor forecast, Tensor previous, int64_t slots, int64_t nodes,
+                               int64_t ranks, int64_t max_moves) {
+  forecast = checked_weight(forecast, slots, nodes, nodes, ranks);
+  const int64_t layers = forecast.size(0), experts = forecast.size(1);
+  const auto old_rows = checked_rows({"previous", previous}, layers, slots, kEmpty, experts);
+  Tensor result = allocate(forecast, {layers, slots}, ScalarType::Long);
+  for (int64_t layer = 0; layer < layers; ++layer) {
+    const Headroom headroom{layer_of(forecast, layer), int(ranks), int(nodes), int(max_moves)};
+    std::ranges::copy(headroom.run(old_rows[layer]), write<int64_t>(result) + layer * slots);
+  }
+  return result;
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(lplb, CPU, library) {
   library.impl("_greedy_placement", TORCH_BOX(&place<place_greedily>));
   library.impl("_linked_placement", TORCH_BOX(&place<place_linked>));
   library.impl("_repaired_placement", TORCH_BOX(&repaired_placement));
+  library.impl("_placement_with_headroom", TORCH_BOX(&placement_with_headroom));
 }
 
 }  // namespace lplb::placement

@@ -5,6 +5,7 @@
 #include <optional>
 #include <tuple>
 
+#include "placement/first_by.h"
 #include "placement/levels.h"
 
 namespace lplb::placement {
@@ -23,14 +24,6 @@ struct Change {
     if (cold != kEmpty) levels.swap(swapped(), cold);
   }
 };
-
-template <class T, class Key>
-std::vector<T> first_by(std::vector<T> items, size_t count, Key key) {
-  count = std::min(count, items.size());
-  std::ranges::partial_sort(items, items.begin() + count, {}, key);
-  items.resize(count);
-  return items;
-}
 
 class Search {
  public:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from lplb_ext import rebalance_experts
 from lplb_ext.placement.cluster import Cluster, crossing_slots
 from tests.judge.flow import best_integer_peak
-from tests.judge.loads import Case, cases, draw, run_pair, trace_totals
+from tests.judge.loads import Case, cases, draw, drifting, run_pair, trace_totals
 from tests.placement.test_rebalance import assert_valid, mean_imbalance
 
 
@@ -92,6 +92,41 @@ def test_a_drift_takes_few_moves(source):
     assert_valid(results, 256, 32)
     assert (results[0] != previous).sum(1).max() <= 28
     assert mean_imbalance(results[0], cases(source, 32, 32)) <= 1.01
+
+
+def test_a_long_drift_keeps_room_for_the_next_load():
+    cluster = Cluster(288, 1, 1, 32)
+    *history, last = drifting(run_pair(None)[0][:24], steps=25, memory=0.95, seed=1)
+    phy2log = placed(history[0], cluster)[0]
+    for load in history[1:]:
+        previous, phy2log = phy2log, placed(load, cluster, previous=phy2log)[0]
+        assert (phy2log != previous).sum(1).max() <= 28
+    assert torch.equal(placed(history[-1], cluster, previous=phy2log)[0], phy2log)
+    next_batches = [Case(None, 32, (load * 1e4).astype(int)) for load in last]
+    near, fresh = (
+        mean_imbalance(placement, next_batches)
+        for placement in (phy2log, placed(history[-1], cluster)[0])
+    )
+    assert near <= fresh + 0.02
+
+
+@pytest.mark.parametrize("cluster", [(160, 1, 1, 16), (160, 4, 2, 16), (160, 4, 2, 16, 4)], ids=str)
+@pytest.mark.parametrize("max_moves", [None, 5])
+def test_room_keeps_the_promises(cluster, max_moves):
+    """The placements of the property test above are too small to get much room."""
+    cluster = Cluster(*cluster)
+    first, *others = drifting(run_pair(None)[0][:4, :128], steps=5, memory=0.7)
+    phy2log = placed(first, cluster)[0]
+    for load in others:
+        previous, counts = phy2log, (load * 1e5).astype(int)
+        results = placed(counts, cluster, previous=previous, max_moves=max_moves)
+        phy2log = results[0]
+        assert_valid(results, 128, 16)
+        assert max_moves is None or (phy2log != previous).sum(1).max() <= max_moves
+        for old, new, picks in zip(previous, phy2log, counts, strict=True):
+            assert_groups_stay_home(new, 128, cluster)
+            before, after = (best_integer_peak(Case(p.numpy(), 16, picks)) for p in (old, new))
+            assert after <= before
 
 
 def test_another_task_takes_few_moves(data):

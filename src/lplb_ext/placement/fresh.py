@@ -12,9 +12,11 @@ _SIZES = "Tensor weight, int slots, int groups, int nodes, int ranks, int max_cr
 library.define(f"_greedy_placement({_SIZES}, bool keep_twins) -> Tensor")
 library.define(f"_linked_placement({_SIZES}, bool scatter) -> Tensor")
 
+# The part of each weight that a forecast moves to the mean: hot experts cool, and cold ones warm.
+SHRINKAGE = 0.4
 # Each recipe is the part of each weight that is moved to the mean, and whether neighbouring experts
 # are kept apart. The first expects the load to drift, and the second does not.
-_RECIPES = ((0.4, True), (0.0, False))
+_RECIPES = ((SHRINKAGE, True), (0.0, False))
 # The imbalance that a recipe may lose to EPLB's method if the load does not change at all.
 _ALLOWED_LOSS = 0.002
 
@@ -26,7 +28,7 @@ def place(weight: Tensor, cluster: Cluster) -> Tensor:
     allowed = imbalance_on(weight, phy2log, cluster) + _ALLOWED_LOSS
     layers = torch.arange(len(weight), device="cpu")
     for shrinkage, scatter in _RECIPES:
-        expected = weight[layers] * (1 - shrinkage) + shrinkage
+        expected = shrunk(weight[layers], shrinkage)
         linked = torch.ops.lplb._linked_placement(expected, *cluster, scatter)
         keeps_up = imbalance_on(weight[layers], linked, cluster) <= allowed[layers]
         phy2log[layers[keeps_up]] = linked[keeps_up]
@@ -52,6 +54,10 @@ def scaled(weight: Tensor) -> Tensor:
     """Each layer gets a mean of 1. One without load counts as even."""
     weight = (weight.double() / weight.amax(1, keepdim=True)).nan_to_num(1.0)  # no sum overflows
     return weight / weight.mean(1, keepdim=True)
+
+
+def shrunk(scaled_weight: Tensor, shrinkage: float = SHRINKAGE) -> Tensor:
+    return scaled_weight * (1 - shrinkage) + shrinkage
 
 
 def as_counts(scaled_weight: Tensor) -> Tensor:

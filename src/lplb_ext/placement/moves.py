@@ -1,4 +1,4 @@
-"""Places again, near the placement in use. csrc/placement/repair.h has the search."""
+"""Places again, near the placement in use. repair.h and headroom.h in csrc/placement search."""
 
 import torch
 from torch import Tensor
@@ -6,17 +6,26 @@ from torch import Tensor
 from lplb_ext._library import library
 from lplb_ext.balance.checks import EMPTY_SLOT
 from lplb_ext.placement.cluster import Cluster, copies_in, crossing_slots, home_nodes
-from lplb_ext.placement.fresh import imbalance_on, place, scaled
+from lplb_ext.placement.fresh import imbalance_on, place, scaled, shrunk
 
 library.define(
     "_repaired_placement(Tensor weight, Tensor previous, Tensor start, Tensor homes, Tensor goals, "
     "int slots, int nodes, int ranks, int max_crossing, int max_moves, float move_price) -> Tensor"
 )
+library.define(
+    "_placement_with_headroom(Tensor forecast, Tensor previous, int slots, int nodes, int ranks, "
+    "int max_moves) -> Tensor"
+)
 
 # No slot moves once the imbalance is this near to that of a fresh placement.
 _NEAR_ENOUGH = 0.003
+_ROUNDING = 1e-6
 # What the imbalance must gain for it to be worth moving every slot.
 _PRICE_OF_ALL_MOVES = 0.02
+# A layer that must change anyway may move this share of its slots, to make room for the next drift.
+_SHARE_FOR_HEADROOM = 0.1
+# Of those moves, this share is kept back to fit the present load afterwards.
+_SHARE_KEPT_BACK = 0.1
 
 
 def place_near(weight: Tensor, previous: Tensor, cluster: Cluster, max_moves: int) -> Tensor:
@@ -27,12 +36,22 @@ def place_near(weight: Tensor, previous: Tensor, cluster: Cluster, max_moves: in
     experts, price = weight.shape[1], _PRICE_OF_ALL_MOVES / cluster.slots
     fresh = place(weight, cluster)
     goals = imbalance_on(weight, fresh, cluster) + _NEAR_ENOUGH
-    sizes = cluster.slots, cluster.nodes, cluster.ranks, cluster.max_crossing, max_moves, price
+    sizes = cluster.slots, cluster.nodes, cluster.ranks
 
-    def repair(rows: Tensor | slice, start: Tensor) -> tuple[Tensor, Tensor]:
+    def repair(
+        rows: Tensor | slice, start: Tensor, moves: int = max_moves
+    ) -> tuple[Tensor, Tensor]:
         homes = home_nodes(start, experts, cluster)
         phy2log = torch.ops.lplb._repaired_placement(
-            weight[rows], previous[rows], start, homes, goals[rows], *sizes
+            weight[rows],
+            previous[rows],
+            start,
+            homes,
+            goals[rows],
+            *sizes,
+            cluster.max_crossing,
+            moves,
+            price,
         )
         return phy2log, imbalance_on(weight[rows], phy2log, cluster)
 
@@ -43,7 +62,7 @@ def place_near(weight: Tensor, previous: Tensor, cluster: Cluster, max_moves: in
         return is_refused, breaks_groups, float(max(left, goals[layer]) + price * moves)
 
     best, left = repair(slice(None), previous)
-    is_stuck = (left > goals + 1e-6) | _breaks_groups(best, experts, cluster)
+    is_stuck = (left > goals + _ROUNDING) | _breaks_groups(best, experts, cluster)
     for layer in is_stuck.nonzero()[:, 0].tolist():
         row = slice(layer, layer + 1)
         starts = [_aligned(previous[row], fresh[row], experts, cluster)]
@@ -51,7 +70,21 @@ def place_near(weight: Tensor, previous: Tensor, cluster: Cluster, max_moves: in
             starts.append(_regrouped(weight[layer], previous[row], cluster, float(goals[layer])))
         options = [(best[row], left[row]), *(repair(row, start) for start in starts)]
         before = imbalance_on(weight[row], previous[row], cluster)
-        best[row] = min(options, key=lambda option: cost(layer, before, *option))[0]
+        best[row], left[row] = min(options, key=lambda option: cost(layer, before, *option))
+
+    # Only layers that change anyway get room, so a load that has not changed moves nothing.
+    (rows,) = (best != previous).any(1).nonzero(as_tuple=True)
+    budget = min(max_moves, int(_SHARE_FOR_HEADROOM * cluster.slots))
+    start = torch.ops.lplb._placement_with_headroom(
+        shrunk(weight[rows]), previous[rows], *sizes, int(budget * (1 - _SHARE_KEPT_BACK))
+    )
+    roomy, left_by_roomy = repair(rows, start, budget)
+    is_as_good = left_by_roomy <= torch.maximum(left[rows], goals[rows]) + _ROUNDING
+    is_as_good &= left_by_roomy <= imbalance_on(weight[rows], previous[rows], cluster)
+    is_as_good &= _breaks_groups(roomy, experts, cluster) <= _breaks_groups(
+        best[rows], experts, cluster
+    )
+    best[rows[is_as_good]] = roomy[is_as_good]
     result[loaded] = best
     return result
 
