@@ -8,7 +8,8 @@ from unittest.mock import MagicMock
 
 from transformers import DeepseekV3Config
 
-from lplb_ext.sglang import plugin
+from lplb_ext.integrations.serving import tile_for
+from lplb_ext.integrations.sglang import batch, plugin
 
 FP8_BLOCK = 128
 
@@ -39,6 +40,17 @@ def check_sizes():
     assert largest_batch <= envs.SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK.get()
 
 
+def check_a_large_prefill():
+    """What the plug-in reads before each batch is there, under the real arguments."""
+    from sglang.srt.layers import dp_attention
+    from sglang.srt.runtime_context import get_exec
+
+    dp_attention.set_is_extend_in_batch(True)
+    dp_attention.set_dp_buffer_len(0, 0, False, [2**20] * 32)
+    assert batch.tokens_of_an_eager_prefill() == 2**25
+    assert tile_for(get_exec().moe.moe_runner_backend) == 128
+
+
 def decide(command, model):
     from sglang.srt.eplb.lplb_solver import assert_lplb_supported_model
     from sglang.srt.runtime_context import get_context
@@ -52,6 +64,7 @@ def decide(command, model):
         return str(error)
     get_context().set_server_args(arguments)
     check_sizes()
+    check_a_large_prefill()
     return plugin._wants_us(unpublished=False), plugin._all_processes_have_us()
 
 

@@ -23,16 +23,44 @@ def load_plugins():
 
 
 @contextmanager
-def arguments(algorithm="lp", device="cpu", elastic=None, use_ray=False, weight_cache="off"):
+def arguments(
+    algorithm="lp",
+    device="cpu",
+    elastic=None,
+    use_ray=False,
+    weight_cache="off",
+    backend="auto",
+    prefill_graphs=None,
+):
     """Publishes the arguments that the plug-in reads. launch.py uses the real class of them."""
-    moe = SimpleNamespace(ep_dispatch_algorithm=algorithm, elastic_ep_backend=elastic)
+    moe = SimpleNamespace(
+        ep_dispatch_algorithm=algorithm, elastic_ep_backend=elastic, moe_runner_backend=backend
+    )
+    prefill = srt("model_executor.cuda_graph_config").PhaseConfig(
+        backend="breakable" if prefill_graphs else "disabled", bs=prefill_graphs
+    )
+    graph = SimpleNamespace(cuda_graph_config=SimpleNamespace(prefill=prefill))
     bags = {
-        "exec": SimpleNamespace(moe=moe),
+        "exec": SimpleNamespace(moe=moe, graph=graph),
         "device": SimpleNamespace(device=device, use_ray=use_ray),
         "model": SimpleNamespace(weight_cache_mode=weight_cache),
     }
     with patch.object(srt("runtime_context").get_context(), "_config_bags", bags):
         yield
+
+
+@contextmanager
+def batch(tokens, ranks, is_prefill=True):
+    """Publishes what a rank has learnt from the schedulers, as a ForwardBatch does."""
+    dp_attention = srt("layers.dp_attention")
+    dp_attention.set_dp_buffer_len(0, 0, False, tokens)
+    dp_attention.set_is_extend_in_batch(is_prefill)
+    parallel = SimpleNamespace(attn_dp_size=ranks, tp_size=ranks)
+    try:
+        with patch.object(srt("runtime_context"), "get_parallel", lambda: parallel):
+            yield
+    finally:
+        dp_attention.set_is_extend_in_batch(False)
 
 
 def coordinator(backend, size):

@@ -4,6 +4,7 @@ import logging
 import sys
 from collections import defaultdict
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,19 +12,21 @@ import torch
 import torch.multiprocessing as mp
 
 import lplb_ext
-from lplb_ext.sglang import plugin
+from lplb_ext.integrations.sglang import plugin
 from tests.balance.checks import assert_routes_exactly, random_case
 from tests.judge.loads import deal
 from tests.processes import world
 from tests.sglang_plugin import server
 from tests.sglang_plugin.server import srt
 
-CASE = random_case(3, 6, 12, picks=2400, seed=1)
-IDS = [ids.reshape(-1, 8) for ids in deal(CASE, 0, [1600, 0, 800])]  # rank 1 is idle
+CASE = random_case(3, 6, 12, picks=24000, seed=1)
+IDS = [ids.reshape(-1, 8) for ids in deal(CASE, 0, [16000, 0, 8000])]  # rank 1 is idle
 
 
 @pytest.fixture(autouse=True)
-def _plugins():
+def _plugins(monkeypatch):
+    monkeypatch.setenv("LPLB_SGLANG_TILE", "1")
+    monkeypatch.setattr(plugin._recent, "load", None)
     server.load_plugins()
 
 
@@ -42,10 +45,82 @@ def run_rank(rank, folder):
         routed = []
         for groups in {"ep_group": ep_group}, {"ep_group": object(), "allreduce_group": raw_group}:
             server.install_solvers(torch.tensor(CASE.phy2log)[None], 12, 3, **groups)
-            routed.append(server.route(torch.tensor(IDS[rank])))
+            with server.batch([len(ids) for ids in IDS], 3):
+                routed.append(server.route(torch.tensor(IDS[rank])))
         assert torch.equal(*routed)
         np.save(folder / f"{rank}.npy", routed[0])
         torch.distributed.barrier()
+
+
+LARGE = [3000, 0, 1000]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "is_prefill", "graphs", "is_exact"),
+    [
+        (LARGE, True, None, True),
+        (LARGE, True, [8, 2048], True),
+        (LARGE, True, [8, 3000], False),
+        ([900, 0, 600], True, None, False),
+        (LARGE, False, None, False),
+        ([9000], True, None, False),
+        (None, True, None, False),
+    ],
+    ids=["prefill", "past the graphs", "in a graph", "small", "decode", "own only", "two batches"],
+)
+def test_which_batches_exchange_their_counts(device, tokens, is_prefill, graphs, is_exact):
+    """With --enable-dp-lm-head a rank knows only its own tokens, and may be the only eager one."""
+    group = Mock(world_size=1, rank_in_group=0)
+    group.all_gather_into_tensor.side_effect = lambda out, own: out.copy_(own.view(out.shape))
+    phy2log = torch.tensor(CASE.phy2log, device=device)
+    with server.arguments(device=device, prefill_graphs=graphs):
+        server.install_solvers(phy2log[None], 12, 3, ep_group=group)
+        for ids in IDS:  # the same choice, however many rows this rank has
+            group.reset_mock()
+            with server.batch(tokens, 3, is_prefill):
+                slots = server.route(torch.tensor(ids, device=device))
+            assert group.all_gather_into_tensor.call_count == is_exact
+            assert phy2log[slots].tolist() == ids.tolist()
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_compiled_graph_holds_no_exchange():
+    group, ids = Mock(world_size=1, rank_in_group=0), torch.tensor(IDS[0])
+    with server.arguments(), server.batch(LARGE, 3):
+        server.install_solvers(torch.tensor(CASE.phy2log)[None], 12, 3, ep_group=group)
+        solver = srt("eplb.lplb_solver").get_global_lplb_solver(0)
+
+        @torch.compile(fullgraph=True, backend="aot_eager")
+        def route(ids):
+            return lplb_ext.sglang.dispatch_probability(ids, plugin._solve(None, solver, ids))
+
+        assert CASE.phy2log[route(ids)].tolist() == ids.tolist()
+    group.all_gather_into_tensor.assert_not_called()
+
+
+@pytest.mark.parametrize(
+    ("text", "backend", "tile"),
+    [("", "auto", 128), ("", "deep_gemm", 128), ("", "triton", 64), ("32", "triton", 32)],
+)
+def test_the_tile_comes_from_the_backend(monkeypatch, text, backend, tile):
+    monkeypatch.setenv("LPLB_SGLANG_TILE", text)
+    srt("layers.moe.utils").MoeRunnerBackend(backend)  # it is one of SGLang's
+    with server.arguments(backend=backend):
+        server.install_solvers(torch.tensor([[0, 1, 0, 2]]), 3, 2)
+    assert srt("eplb.lplb_solver").get_global_lplb_solver(0).lplb_ext_solver.balancer.tile == tile
+
+
+def test_each_layer_expects_the_load_of_the_last_rebalance(device, monkeypatch):
+    metadata = object.__new__(srt("eplb.expert_location").ExpertLocationMetadata)
+    metadata.physical_to_logical_map = phy2log = torch.tensor([[0, 1, 0, 2]] * 3, device=device)
+    resources = srt("runtime_context").get_resources()
+    monkeypatch.setattr(resources, "expert_location_metadata", metadata)
+    ids = torch.zeros(64, 1, dtype=torch.int32, device=device)
+    with server.arguments(device=device):
+        rebalance(torch.tensor([[1, 9, 0], [1, 0, 9], [0, 0, 0]], device=device), 4, 2)
+        server.install_solvers(phy2log, 3, 2)
+        used = [server.route(ids, layer).unique().tolist() for layer in range(3)]
+    assert used == [[2], [0], [0, 2]]
 
 
 def test_three_processes_route_exactly(tmp_path, monkeypatch):
@@ -61,7 +136,7 @@ def test_a_captured_graph_follows_a_rebalance(cuda, tmp_path):
         ep_group = server.coordinator("nccl", 1)
         phy2log = torch.tensor([[0, 1, 2, 3, 0, 0]] * 2, device=cuda)
         server.install_solvers(phy2log, 4, 2, ep_group=ep_group)
-        ids = torch.ones(5, 2, dtype=torch.int32, device=cuda)
+        ids = torch.ones(500, 2, dtype=torch.int32, device=cuda)
         assert server.route(ids, 1).unique().tolist() == [1]
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
@@ -71,21 +146,20 @@ def test_a_captured_graph_follows_a_rebalance(cuda, tmp_path):
         server.install_solvers(phy2log, 4, 2, ep_group=ep_group)
         graph.replay()
         assert phy2log[1, slots].unique().tolist() == [1]
-        assert (slots // 3).flatten().bincount().tolist() == [5, 5]
-        graph.reset()  # NCCL cannot shut down while a graph holds its work
+        assert torch.equal(slots, server.route(ids, 1))
 
 
 def test_old_solvers_follow_a_rebalance_but_not_a_change_of_size(device):
     phy2log = torch.tensor([[0, 1, 2, 3, 0, 0]] * 2, device=device)
     ids = torch.ones(4, 1, dtype=torch.int32, device=device)
-    with server.arguments(device=device):
+    with server.arguments(device=device), server.batch([4096], 1):
         server.install_solvers(phy2log, 4, 2)
         old = [srt("eplb.lplb_solver").get_global_lplb_solver(layer) for layer in range(2)]
         phy2log[1, 5] = 1
         server.install_solvers(phy2log, 4, 2)
         server.install_solvers(phy2log[:, :4], 4, 1)
         assert server.route(ids, 1).flatten().tolist() == [1] * 4
-    slots = [lplb_ext.sglang.dispatch_probability(ids, solver.solve(ids)) for solver in old]
+        slots = [lplb_ext.sglang.dispatch_probability(ids, solver.solve(ids)) for solver in old]
     assert [s.flatten().tolist() for s in slots] == [[1, 1, 1, 1], [1, 1, 5, 5]]
 
 
@@ -100,7 +174,7 @@ def test_padding_rows_are_not_counted(device, monkeypatch, registered):
     config = SimpleNamespace(
         num_shared_topk_slots=1, top_k=2, fused_shared_experts_scaling_factor=None
     )
-    with server.arguments(device=device):
+    with server.arguments(device=device), server.batch([4096], 1):
         server.install_solvers(torch.tensor([[0, 1, 0, 2]], device=device), 3, 2)
         slots, *_ = router._post_process_topk_ids(
             ids,
@@ -185,9 +259,9 @@ def test_probabilities_go_to_sglangs_dispatch():
 @pytest.mark.parametrize(
     ("variable", "value", "targets", "line"),
     [
-        ("LPLB_SGLANG_BALANCER", "1", 4, "balancer on, placement on"),
+        ("LPLB_SGLANG_BALANCER", "1", 5, "balancer on, placement on"),
         ("LPLB_SGLANG_BALANCER", "0", 1, "balancer off, placement on"),
-        ("LPLB_SGLANG_PLACEMENT", "Off", 3, "balancer on, placement off"),
+        ("LPLB_SGLANG_PLACEMENT", "Off", 4, "balancer on, placement off"),
     ],
 )
 def test_each_part_has_a_switch(registered, monkeypatch, caplog, variable, value, targets, line):

@@ -268,7 +268,7 @@ def test_what_is_refused():
 
 def test_importing_the_package_imports_no_framework():
     program = """
-import sys, lplb_ext.cli.main, lplb_ext.integrations.vllm, lplb_ext.sglang.plugin
+import sys, lplb_ext.cli.main, lplb_ext.integrations.vllm, lplb_ext.integrations.sglang.plugin
 lplb_ext.transformers.balance
 print({"transformers", "vllm", "sglang", "torch._dynamo"} & set(sys.modules))
 """

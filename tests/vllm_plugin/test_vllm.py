@@ -2,8 +2,13 @@
 
 import importlib.util
 import logging
+import os
 import re
 import shlex
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest.mock import Mock, patch
 
 import numpy as np
@@ -13,6 +18,7 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 from lplb_ext import rebalance_experts
+from lplb_ext.integrations import serving
 from lplb_ext.integrations import vllm as plugin
 from tests.judge.flow import best_integer_peak
 from tests.judge.loads import Case
@@ -25,7 +31,7 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="se
 
 @pytest.fixture(autouse=True)
 def environment(monkeypatch):
-    for name, value in {**worker.ENVIRONMENT, "LPLB_VLLM": "1"}.items():
+    for name, value in {**worker.ENVIRONMENT, "LPLB_VLLM": "1", "LPLB_VLLM_TILE": "1"}.items():
         monkeypatch.setenv(name, value)
 
 
@@ -51,34 +57,107 @@ def placement_of(state):
     return model_state.physical_to_logical_map
 
 
-def assert_balanced(phy2log, ids, slots, replicas):
-    """Each run of `replicas` ranks has the same tokens."""
+def peaks(phy2log, ids, slots, replicas):
+    """The busiest rank's picks, and the least possible. Runs of `replicas` ranks share a batch."""
     assert torch.equal(phy2log[slots].masked_fill(slots < 0, -1), ids.long())
     everyone, ranks = gathered(slots), dist.get_world_size()
     assert all(torch.equal(s, everyone[r // replicas * replicas]) for r, s in enumerate(everyone))
     picks = torch.cat(everyone[::replicas])
     picks = picks[picks >= 0]
     case = Case(phy2log.numpy(), ranks, phy2log[picks].bincount(minlength=EXPERTS).numpy())
-    assert picks.bincount(minlength=len(phy2log)).view(ranks, -1).sum(1).max() == best_integer_peak(
-        case
-    )
+    by_rank = picks.bincount(minlength=len(phy2log)).view(ranks, -1).sum(1)
+    return by_rank.max().item(), best_integer_peak(case)
 
 
-def check_routes(config, replicas):
-    for naive in False, True:
-        model, state = worker.load(config, naive)
-        same = dist.get_world_size() if naive else replicas
-        batch = dist.get_rank() // same
-        ids, slots = select(model.moe_layers[1], batch, 50 + 20 * batch)
-        assert_balanced(placement_of(state)[1], ids, slots, same)
+def assert_nearly_balanced(phy2log, ids, slots, replicas):
+    peak, least = peaks(phy2log, ids, slots, replicas)
+    assert peak <= 1.05 * least
+
+
+@contextmanager
+def step(config, tokens, mode="NONE"):
+    """A forward pass, for which vLLM's ranks agree on their tokens. Gives a spy on exchanges."""
+    from vllm.config import CUDAGraphMode
+    from vllm.distributed.parallel_state import get_ep_group
+    from vllm.forward_context import set_forward_context
+
+    group = get_ep_group()
+    with (
+        patch.object(config.parallel_config, "disable_nccl_for_dp_synchronization", True),
+        set_forward_context(None, config, tokens, cudagraph_runtime_mode=CUDAGraphMode[mode]),
+        patch.object(
+            type(group), "all_gather", autospec=True, side_effect=type(group).all_gather
+        ) as all_gather,
+        patch.object(serving, "DEEPSEEK_V3_EXPERT", HIDDEN * HIDDEN),  # so that ours count as large
+    ):
+        yield all_gather
+
+
+def check_which_steps_plan_exactly(config, replicas):
+    """The first batch is large and the others are small, so no rank could decide by its own."""
+    ranks, tensor_parallel = dist.get_world_size(), config.parallel_config.tensor_parallel_size
+    for naive, mode, largest, micro_batches, pays in [
+        (False, "NONE", 2048 * ranks, False, True),
+        (False, "NONE", 100, False, False),
+        (False, "PIECEWISE", 2048 * ranks, False, False),
+        (False, "NONE", 2048 * ranks, True, False),
+        (True, "NONE", 2048 * ranks, False, False),
+    ]:
+        with patch.object(config.parallel_config, "enable_dbo", micro_batches):
+            model, state = worker.load(config, naive)
+        same = ranks if naive else replicas
+        tokens = largest if naive or dist.get_rank() < tensor_parallel else 8
+        with step(config, tokens, mode) as all_gather:
+            rows = tokens if same > 1 else tokens // tensor_parallel
+            ids, slots = select(model.moe_layers[1], dist.get_rank() // same, rows)
+        is_exact = pays and same == 1
+        assert all_gather.call_count == is_exact
+        peak, least = peaks(placement_of(state)[1], ids, slots, same)
+        assert peak == least or not is_exact
 
 
 def check_idle_ranks(config, replicas):
     model, state = worker.load(config)
-    router, is_idle = model.moe_layers[0].router, dist.get_rank() >= replicas
-    for rows in 0, 3:  # a dummy run has rows, with ids of -1
-        ids = torch.full((rows, TOP_K), -1) if is_idle else torch.tensor([[0, 1], [0, 2]] * 9)
-        assert_balanced(placement_of(state)[0], ids, router._apply_eplb_mapping(ids), replicas)
+    router = model.moe_layers[0].router
+    is_idle = dist.get_rank() >= config.parallel_config.tensor_parallel_size
+    for rows in 1, 3:  # a dummy run has rows, with ids of -1
+        busy = torch.tensor([[0, 1], [0, 2]] * 5000)
+        ids = torch.full((rows, TOP_K), -1) if is_idle else busy
+        with step(config, len(ids)):
+            slots = router._apply_eplb_mapping(ids)
+        peak, least = peaks(placement_of(state)[0], ids, slots, replicas)
+        assert peak == least or replicas > 1
+
+
+def check_a_router_that_differs_in_one_pick(config, replicas):
+    """Ranks with the same tokens each compute their own slots, and their results are summed."""
+    if replicas == 1:
+        return
+    model, _ = worker.load(config)
+    router = model.moe_layers[0].router
+    for seed in range(20):
+        ids = torch.tensor(np.random.default_rng(seed).integers(3, size=(5000, TOP_K)))
+        ids[0, 0] = dist.get_rank() % replicas
+        with step(config, len(ids)):
+            everyone = gathered(router._apply_eplb_mapping(ids)[1:])
+        assert torch.equal(everyone[0], everyone[1])
+
+
+def check_the_tile(config, replicas):
+    for text, backend, tile in (
+        ("", "DeepGemmExperts", 128),
+        ("", "MarlinExperts", 64),
+        ("7", "", 7),
+    ):
+        with (
+            patch.dict(os.environ, LPLB_VLLM_TILE=text),
+            patch.object(plugin, "_backend", return_value=backend),
+        ):
+            plugin.register()
+            model, _ = worker.load(config)
+        assert model.lplb_ext_routes[0].balancer.tile == tile
+    plugin.register()
+    assert "Experts" in plugin._backend(model.moe_layers[0])
 
 
 def check_statistics(config, replicas):
@@ -94,15 +173,49 @@ def check_statistics(config, replicas):
     assert not model_state.expert_load_pass.any()
 
 
+def check_statistics_of_an_exact_step(config, replicas):
+    model, state = worker.load(config)
+    (model_state,) = state.model_states.values()
+    state.prepare_forward(config.model_config, 4000)
+    with step(config, 5000) as all_gather:
+        _, slots = select(model.moe_layers[0], dist.get_rank() // replicas, 5000)
+    assert all_gather.call_count == (replicas == 1)
+    expected = slots[:4000].flatten().bincount(minlength=model.num_physical_experts)
+    assert model_state.expert_load_pass[0].tolist() == expected.tolist()
+
+
+def check_micro_batches(config, replicas):
+    """Each runs on a thread of its own, and has its own number of real rows."""
+    from vllm.v1.worker import ubatching
+
+    with patch.object(config.parallel_config, "enable_dbo", True):
+        model, state = worker.load(config)
+    (model_state,) = state.model_states.values()
+    halves = [SimpleNamespace(token_slice=slice(first, first + 20)) for first in (0, 20)]
+    state.prepare_forward(config.model_config, 25, halves)
+    ids = torch.arange(20 * TOP_K).view(20, TOP_K) % EXPERTS
+
+    def route(micro_batch):
+        with patch.dict(ubatching._THREAD_ID_TO_CONTEXT, {threading.get_ident(): micro_batch}):
+            return model.moe_layers[0].router._apply_eplb_mapping(ids)
+
+    first, second = (ThreadPoolExecutor().submit(route, index).result() for index in (0, 1))
+    assert torch.equal(placement_of(state)[0, first], ids)
+    expected = (
+        torch.cat([first, second[:5]]).flatten().bincount(minlength=model.num_physical_experts)
+    )
+    assert model_state.expert_load_pass[0].tolist() == expected.tolist()
+
+
 def check_a_rebalance(config, replicas):
     model, state = worker.load(config)
     layer, old = model.moe_layers[0], placement_of(state).clone()
     own = old[0].view(dist.get_world_size(), -1)[dist.get_rank()]
     for weight in model.expert_weights[0]:
         weight.copy_(own[:, None].expand(weight.shape))
-    state.prepare_forward(config.model_config, 200)
+    state.prepare_forward(config.model_config, 4000)
     state.expert_rearrangement_step = 99
-    ids, _ = select(layer, dist.get_rank() // replicas, 200, favourite=7)
+    ids, _ = select(layer, dist.get_rank() // replicas, 4000, favourite=7)
     counts = torch.cat(gathered(ids)).flatten().bincount(minlength=EXPERTS)
     # A CPU has neither events nor streams.
     with (
@@ -116,7 +229,9 @@ def check_a_rebalance(config, replicas):
     assert 0 < (new != old).sum() <= 4
     held = torch.cat(gathered(model.expert_weights[0][0][:, 0]))
     assert held.tolist() == new[0].tolist()
-    assert_balanced(new[0], *select(layer, dist.get_rank() // replicas, 60, 7), replicas)
+    assert_nearly_balanced(
+        new[0], *select(layer, 9 + dist.get_rank() // replicas, 4000, 7), replicas
+    )
 
 
 def check_an_asynchronous_rebalance(config, replicas):
@@ -133,9 +248,13 @@ def check_an_asynchronous_rebalance(config, replicas):
         planner = EplbPolicyProcess(state.policy, timeout=300)
         assert torch.equal(planner.rebalance_experts(EplbStats(load, *sizes), old), new)
         planner.close()
+    model_state.last_expert_load = load
     model_state._commit_eplb_maps_for_layer(new[0], 0)
-    for layer, phy2log in zip(model.moe_layers, (new[0], old[1]), strict=True):
-        assert_balanced(phy2log, *select(layer, dist.get_rank() // replicas, 60, 7), replicas)
+    ids = torch.arange(EXPERTS).repeat_interleave(10 * load[0])
+    ids = ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))].view(-1, TOP_K)
+    moved, unmoved = (layer.router._apply_eplb_mapping(ids) for layer in model.moe_layers)
+    assert_nearly_balanced(new[0], ids, moved, replicas)
+    assert torch.equal(old[1, unmoved], ids)
 
 
 def assert_steps_aside(config, cause, **options):
@@ -156,7 +275,7 @@ def check_what_is_not_supported(config, replicas):
 
     parallel = config.parallel_config
     parallel.elastic_ep_max_dp_size = parallel.data_parallel_size
-    for name in "enable_dbo", "enable_elastic_ep", "enable_fault_tolerance":
+    for name in "enable_elastic_ep", "enable_fault_tolerance":
         with patch.object(parallel, name, True):
             assert_steps_aside(config, "--" + name.replace("_", "-"))
     assert_steps_aside(config, "--pipeline-parallel-size", layers_elsewhere=2)

@@ -21,9 +21,10 @@ def is_on(variable: str, *, default: bool) -> bool:
     return value not in ("0", "false", "no", "off") if value else default
 
 
-def int_from_environment(variable: str, least: int) -> int:
-    """`least` is also the default."""
-    text = os.environ.get(variable, "").strip() or str(least)
+def int_from_environment(variable: str, least: int) -> int | None:
+    text = os.environ.get(variable, "").strip()
+    if not text:
+        return None
     if not text.isdecimal() or not least <= int(text) <= MAX_COUNT:
         raise ValueError(f"{variable} is {text!r}, but needs to be an int from {least} up")
     return int(text)

@@ -2,17 +2,19 @@
 
 It hooks `EplbState.add_model`, which runs in each worker once a model is loaded. There every rank
 decides alike, from the configuration, whether we take over. Each layer's balancer reads vLLM's own
-table of the placement, so it follows every rebalance, also inside captured graphs.
+table of the placement, so it follows every rebalance, also inside captured graphs. Two more hooks
+then tell it the load from which that placement was made.
 """
 
 import functools
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from lplb_ext.balance.balancer import Balancer
+from lplb_ext.balance.balancer import Balancer, Statistics
 from lplb_ext.balance.checks import MAX_EXPERTS, MAX_RANKS
 from lplb_ext.integrations.hooks import (
     check_parameters,
@@ -22,11 +24,18 @@ from lplb_ext.integrations.hooks import (
     logger,
     warn_once,
 )
+from lplb_ext.integrations.serving import (
+    exact_plan_pays,
+    expect_recent_load,
+    is_building_a_graph,
+    tile_for,
+)
 from lplb_ext.placement.rebalance import rebalance_experts
 
 _STATE = "vllm.distributed.eplb.eplb_state"
 _GROUPS = "vllm.distributed.parallel_state"
 _ROUTER = "vllm.model_executor.layers.fused_moe.router.base_router"
+_CONTEXT = "vllm.forward_context"
 _MISFIT = "lplb-ext does not fit this vLLM, and changes nothing"
 # All that we call or replace. It is checked once a worker has imported the router, which is slow.
 _SIGNATURES = {
@@ -36,6 +45,13 @@ _SIGNATURES = {
     "vllm.distributed.eplb.policy:EplbStats": (
         "global_expert_load_window num_replicas num_groups num_nodes num_gpus"
     ),
+    f"{_STATE}:EplbModelState._commit_eplb_maps": "self new_physical_to_logical_map",
+    f"{_STATE}:EplbModelState._commit_eplb_maps_for_layer": (
+        "self new_physical_to_logical_map layer"
+    ),
+    f"{_STATE}:gpu_sync_allowed": "first_only",
+    f"{_CONTEXT}:is_forward_context_available": "",
+    f"{_CONTEXT}:get_forward_context": "",
     f"{_GROUPS}:GroupCoordinator.all_gather": "self input_ dim",
     f"{_ROUTER}:BaseRouter._apply_eplb_mapping": "self topk_ids",
     f"{_ROUTER}:eplb_map_to_physical_and_record": (
@@ -49,7 +65,7 @@ def register() -> None:
     if not is_on("LPLB_VLLM", default=False):
         return
     tile = int_from_environment("LPLB_VLLM_TILE", 1)
-    policy = Policy(int_from_environment("LPLB_VLLM_MAX_CROSSING", 0))
+    policy = Policy(int_from_environment("LPLB_VLLM_MAX_CROSSING", 0) or 0)
     try:
         check_parameters(
             f"{_STATE}:EplbState.add_model", ["self", "model", "model_config", "model_name"]
@@ -57,16 +73,25 @@ def register() -> None:
     except Exception as error:  # an import can raise anything
         warn_once(f"{_MISFIT}: {error}")
         return
-    state_class = import_module(_STATE).EplbState
-    original = getattr(state_class.add_model, "lplb_ext_original", state_class.add_model)
 
-    @functools.wraps(original)
-    def add_model(state: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-        original(state, model, *args, **kwargs)
+    def take_over(state: Any, model: Any, *args: Any, **kwargs: Any) -> None:
         _take_over(state, model, tile, policy)
 
-    add_model.lplb_ext_original = original  # type: ignore[attr-defined]
-    state_class.add_model = add_model
+    _run_after(import_module(_STATE).EplbState, "add_model", take_over)
+
+
+def _run_after(owner: type, method: str, hook: Callable[..., None]) -> None:
+    """`hook` gets the method's arguments. It takes the place of an earlier hook of ours."""
+    found = getattr(owner, method)
+    original = getattr(found, "lplb_ext_original", found)
+
+    @functools.wraps(original)
+    def hooked(*args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        hook(*args, **kwargs)
+
+    hooked.lplb_ext_original = original  # type: ignore[attr-defined]
+    setattr(owner, method, hooked)
 
 
 class Policy:
@@ -87,32 +112,76 @@ class Policy:
         )[0]
 
 
+class _Senders(NamedTuple):
+    """The ranks that have different tokens. The others of the job repeat theirs."""
+
+    size: int = 1
+    own: int = 0
+    exchange_group: Any = None  # if they may exchange counts
+
+
 class _Route:
     """Stands in for one router's `_apply_eplb_mapping`."""
 
     def __init__(
-        self, balancer: Balancer, group: Any, layer_state: Any, micro_batch: Callable[[], int]
+        self,
+        balancer: Balancer,
+        senders: _Senders,
+        expert_size: int,
+        layer_state: Any,
+        micro_batch: Callable[[], int],
     ) -> None:
-        self.balancer, self.group = balancer, group
+        self.balancer, self._senders, self._expert_size = balancer, senders, expert_size
         self._state, self._micro_batch = layer_state, micro_batch
         # Its experts are our slots, so it counts the picks of each slot.
-        self._slots = Balancer(range(balancer.num_slots), 1)
+        slots = torch.arange(balancer.num_slots, device=balancer.phy2log.device)
+        self._slots = Balancer(slots, 1, shared_experts=False)
 
     def __call__(self, topk_ids: Tensor) -> Tensor:
         """As in vLLM, padding that has ids gets slots, and is only left out of the statistics."""
-        balancer, state = self.balancer, self._state
-        if self.group is None:  # all ranks have these very picks, and must give them the same slots
-            slots: Tensor = balancer(topk_ids)
-        else:
-            own = balancer.count(topk_ids, checksum=True)
-            counts = self.group.all_gather(own[None], dim=0)
-            slots = balancer.dispatch(topk_ids, counts, self.group.rank_in_group, checksum=True)
-        real = self._slots.count(slots, state.num_unpadded_tokens_tensors[self._micro_batch()])
-        state.expert_load_view.addcmul_(real, state.should_record_tensor)
-        return slots
+        balancer, state, group = self.balancer, self._state, self._senders.exchange_group
+        real_rows = state.num_unpadded_tokens_tensors[self._micro_batch()]
+        statistics = Statistics(state.expert_load_view, state.should_record_tensor, real_rows)
+        is_eager = self._senders.size > 1 and not is_building_a_graph(topk_ids.device)
+        tokens = _tokens_of_an_eager_step() if is_eager else None
+        if tokens is None:
+            total_picks = topk_ids.numel() * self._senders.size
+            return balancer.lookup(topk_ids, total_picks=total_picks, statistics=statistics)
+        total_picks = tokens * topk_ids.shape[-1]
+        if group is None or not exact_plan_pays(balancer, total_picks, self._expert_size):
+            return balancer.lookup(topk_ids, total_picks=total_picks, statistics=statistics)
+        counts = group.all_gather(balancer.count(topk_ids, checksum=True)[None], dim=0)
+        slots = balancer.dispatch(topk_ids, counts, group.rank_in_group, checksum=True)
+        return self._slots.lookup(slots, statistics=statistics)
 
 
-def _take_over(state: Any, model: Any, tile: int, policy: Policy) -> None:
+def _tokens_of_an_eager_step() -> int | None:
+    """Over all ranks. They agree on these and on the use of graphs before each step."""
+    module = import_module(_CONTEXT)
+    if not module.is_forward_context_available():
+        return None
+    context = module.get_forward_context()
+    if context.dp_metadata is None or context.cudagraph_runtime_mode.name != "NONE":
+        return None
+    return int(sum(context.dp_metadata.num_tokens_across_dp_cpu.tolist()))
+
+
+def _hook_commits(model_state_class: type) -> None:
+    def follow_one(model_state: Any, new_physical_to_logical_map: Tensor, layer: int) -> None:
+        """All ranks have the same load here, so those with the same tokens keep one plan."""
+        if route := getattr(model_state.model, "lplb_ext_routes", {}).get(layer):
+            with import_module(_STATE).gpu_sync_allowed():
+                expect_recent_load(route.balancer, model_state.last_expert_load[layer])
+
+    def follow_all(model_state: Any, new_physical_to_logical_map: Tensor) -> None:
+        for layer, phy2log in enumerate(new_physical_to_logical_map):
+            follow_one(model_state, phy2log, layer)
+
+    _run_after(model_state_class, "_commit_eplb_maps_for_layer", follow_one)
+    _run_after(model_state_class, "_commit_eplb_maps", follow_all)
+
+
+def _take_over(state: Any, model: Any, tile: int | None, policy: Policy) -> None:
     routes = None
     try:
         for target, names in _SIGNATURES.items():
@@ -130,11 +199,15 @@ def _take_over(state: Any, model: Any, tile: int, policy: Policy) -> None:
         return
     for layer, route in zip(model.moe_layers, routes, strict=True):
         layer.router._apply_eplb_mapping = route
+    model.lplb_ext_routes = dict(enumerate(routes))
+    _hook_commits(state.model_state_cls)
     if len(state.model_states) == 1:
         state.policy = policy
     # vLLM shows only its own loggers at this level.
     import_module("vllm.logger").init_logger(f"vllm.{logger.name}").info(
-        "lplb-ext routes the picks of %d MoE layers, in tiles of %d", len(routes), tile
+        "lplb-ext routes the picks of %d MoE layers, in tiles of %d",
+        len(routes),
+        routes[0].balancer.tile,
     )
 
 
@@ -145,7 +218,6 @@ def _obstacle(state: Any, model: Any) -> str | None:
         "this kind of device": not is_supported(state.device.type),
         "--enable-elastic-ep": config.enable_elastic_ep,
         "--enable-fault-tolerance": config.enable_fault_tolerance,
-        "micro-batches (--enable-dbo, --ubatch-size)": config.use_ubatching,
         "--prefill-context-parallel-size": config.prefill_context_parallel_size > 1,
         # DeepSeek sizes vLLM's tables for the layers of all stages, and lists only this stage's.
         "--pipeline-parallel-size with this model": len(layers) != model.num_moe_layers,
@@ -161,26 +233,45 @@ def _obstacle(state: Any, model: Any) -> str | None:
     return next((cause for cause, holds in causes.items() if holds), None)
 
 
-def _routes(state: Any, model: Any, tile: int) -> list[_Route]:
+def _routes(state: Any, model: Any, tile: int | None) -> list[_Route]:
     (model_state,) = (one for one in state.model_states.values() if one.model is model)
     ranks = model.num_physical_experts // model.num_local_physical_experts
     micro_batch = import_module(_ROUTER).dbo_current_ubatch_id
     routes = []
     for layer, phy2log in zip(model.moe_layers, model_state.physical_to_logical_map, strict=True):
+        senders = _senders(layer, state.parallel_config)
         balancer = Balancer(
-            phy2log, ranks, num_experts=model.num_logical_experts, tile=tile, shared_experts=False
+            phy2log,
+            ranks,
+            num_experts=model.num_logical_experts,
+            rank=senders.own,
+            tile=tile or tile_for(_backend(layer)),
+            shared_experts=False,
         )
         balancer.phy2log = phy2log  # not a copy
-        group = _ranks_with_own_tokens(layer, state.parallel_config)
-        routes.append(_Route(balancer, group, layer.router.eplb_state, micro_batch))
+        expect_recent_load(balancer, None)
+        size = layer.moe_config.hidden_dim * layer.moe_config.intermediate_size_per_partition
+        routes.append(_Route(balancer, senders, size, layer.router.eplb_state, micro_batch))
     return routes
 
 
-def _ranks_with_own_tokens(layer: Any, config: Any) -> Any:
-    """None if the router of every rank sees all tokens."""
+def _backend(layer: Any) -> str:
+    kernel = layer._quant_method.moe_kernel
+    return "" if kernel is None else type(kernel.fused_experts).__name__
+
+
+def _senders(layer: Any, config: Any) -> _Senders:
+    """Ranks with the same tokens never plan exactly.
+
+    Their routers can differ in a pick, by rounding. An exact plan would then give other tokens
+    different slots on the two ranks, and those would lose an expert or get it twice.
+    """
     parallel, groups = layer.moe_config.moe_parallel_config, import_module(_GROUPS)
     if not parallel.use_all2all_kernels or layer.do_naive_dispatch_combine:
-        return None
+        return _Senders()  # the router of every rank sees all tokens
     if config.tensor_parallel_size > 1 and not parallel.is_sequence_parallel:
-        return groups.get_dp_group()  # the ranks of a TP group share theirs
-    return groups.get_ep_group()
+        group = groups.get_dp_group()  # the ranks of a TP group share theirs
+        return _Senders(group.world_size, group.rank_in_group)
+    group = groups.get_ep_group()
+    # With micro-batches, our all-gather would run beside the other one's all-to-all.
+    return _Senders(group.world_size, group.rank_in_group, None if config.use_ubatching else group)

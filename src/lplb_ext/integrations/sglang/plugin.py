@@ -24,13 +24,27 @@ from lplb_ext.integrations.hooks import (
     parameters,
     warn_once,
 )
-from lplb_ext.integrations.sglang.solver import ExchangedCounts, LPLBSolver, dispatch_probability
+from lplb_ext.integrations.serving import (
+    DEEPSEEK_V3_EXPERT,
+    exact_plan_pays,
+    expect_recent_load,
+    is_building_a_graph,
+    tile_for,
+)
+from lplb_ext.integrations.sglang import batch
+from lplb_ext.integrations.sglang.solver import (
+    ExchangedCounts,
+    LPLBSolver,
+    PlannedAhead,
+    dispatch_probability,
+)
 from lplb_ext.placement.rebalance import rebalance_experts
 
 _Original = Callable[..., Any]
 _SOLVER = "sglang.srt.eplb.lplb_solver.LPLBSolver"
 _ROUTER = "sglang.srt.layers.moe.topk"
-_SETTINGS = "sglang.srt.runtime_context"
+_ALGORITHMS = "sglang.srt.eplb.eplb_algorithms"
+_PICKS_A_TOKEN = 8  # of DeepSeek-V3, whose sizes stand in for all models that `lp` accepts
 
 
 class _Hook(NamedTuple):
@@ -43,7 +57,11 @@ class _Routing(threading.local):
     num_valid: NumValid = None  # of the rows that are being routed
 
 
-_routing = _Routing()
+class _Recent:
+    load: Tensor | None = None  # (layers, experts), from which the last placement was made
+
+
+_routing, _recent = _Routing(), _Recent()
 
 
 def register() -> None:
@@ -56,7 +74,7 @@ def register() -> None:
     hooks = [hook for part in parts.values() for hook in part]
     try:
         for name in "get_exec", "get_device", "get_model", "get_resources":
-            pkgutil.resolve_name(f"{_SETTINGS}:{name}")
+            pkgutil.resolve_name(f"{batch.SETTINGS}:{name}")
         for hook in hooks:
             check_parameters(hook.target, hook.parameters)
     except Exception as error:  # an import can raise anything
@@ -69,13 +87,19 @@ def register() -> None:
 
 def _parts() -> dict[str, list[_Hook]]:
     dispatch = "sglang.kernels.ops.lplb.cuda_solver.dispatch_probability"
-    rebalance = "sglang.srt.eplb.eplb_algorithms.deepseek.rebalance_experts"
+    rebalance = f"{_ALGORITHMS}.deepseek.rebalance_experts"
+    solver = [name for name in parameters(LPLBSolver.__init__) if name != "default_tile"]
+    any_algorithm = (
+        "tokens_per_expert num_physical_experts num_local_physical_experts num_groups num_nodes "
+        "algorithm"
+    )
     eplb = ["weight", "num_replicas", "num_groups", "num_nodes", "num_gpus", "enable_hierarchical"]
     return {
         "balancer": [
-            _Hook(f"{_SOLVER}.__init__", _construct, parameters(LPLBSolver.__init__)),
+            _Hook(f"{_SOLVER}.__init__", _construct, solver),
             _Hook(f"{_SOLVER}.solve", _solve, ["self", "topk_ids"]),
             _Hook(dispatch, _dispatch, parameters(dispatch_probability)),
+            _Hook(f"{_ALGORITHMS}.rebalance_experts", _remember_load, any_algorithm.split()),
         ],
         "placement": [_Hook(rebalance, _rebalance, eplb)],
     }
@@ -90,7 +114,7 @@ def _register(hooks: list[_Hook]) -> Any:
 
 def _setting(bag: str, name: str, unpublished: object = None) -> Any:
     try:
-        return operator.attrgetter(name)(getattr(import_module(_SETTINGS), f"get_{bag}")())
+        return operator.attrgetter(name)(getattr(import_module(batch.SETTINGS), f"get_{bag}")())
     except ValueError:  # there is no server
         return unpublished
 
@@ -121,20 +145,61 @@ def _construct(original: _Original, self: Any, phy2log: Tensor, *args: Any, **kw
     if not _wants_us(unpublished=True) or not is_supported(phy2log.device.type):
         original(self, phy2log, *args, **kwargs)
         return
-    self.lplb_ext_solver = LPLBSolver(phy2log, *args, **kwargs)
+    tile = tile_for(_setting("exec", "moe.moe_runner_backend", "auto"))
+    self.lplb_ext_solver = LPLBSolver(phy2log, *args, **kwargs, default_tile=tile)
+    expect_recent_load(self.lplb_ext_solver.balancer, _recent_load_of(phy2log))
     _hook_padding()
 
 
+def _remember_load(
+    original: _Original, tokens_per_expert: Tensor, *args: Any, **kwargs: Any
+) -> object:
+    if _wants_us(unpublished=False):
+        _recent.load = tokens_per_expert.sum(0).cpu()
+    return original(tokens_per_expert, *args, **kwargs)
+
+
+def _recent_load_of(phy2log: Tensor) -> Tensor | None:
+    """A solver is not told its layer, but its placement is that layer's row of the server's."""
+    in_use = _setting("resources", "expert_location_metadata")
+    if in_use is None or _recent.load is None:
+        return None
+    addresses = [row.data_ptr() for row in in_use.physical_to_logical_map]
+    return dict(zip(addresses, _recent.load, strict=False)).get(phy2log.data_ptr())
+
+
 def _solve(original: _Original, self: object, topk_ids: Tensor) -> object:
-    if ours := getattr(self, "lplb_ext_solver", None):
-        return ours.solve(topk_ids, _routing.num_valid)
-    return original(self, topk_ids)
+    ours = getattr(self, "lplb_ext_solver", None)
+    if ours is None:
+        return original(self, topk_ids)
+    balancer, num_valid = ours.balancer, _routing.num_valid
+    is_eager = not is_building_a_graph(topk_ids.device) and _can_read_the_batch()
+    tokens = batch.tokens_of_an_eager_prefill() if is_eager else None
+    if tokens is None:  # padding counts, so that the ranks of a padded batch follow one plan
+        return PlannedAhead(balancer, num_valid, topk_ids.numel() * balancer.num_ranks)
+    total_picks = tokens * topk_ids.shape[-1]
+    # An idle rank's ids may also have the shared experts' columns, so the choice goes by tokens.
+    if exact_plan_pays(balancer, tokens * _PICKS_A_TOKEN, DEEPSEEK_V3_EXPERT):
+        return ours.solve(topk_ids, num_valid)
+    return PlannedAhead(balancer, num_valid, total_picks)
+
+
+@functools.cache
+def _can_read_the_batch() -> bool:
+    """Checked at the first batch, since these modules take seconds to import."""
+    try:
+        for name in batch.NAMES:
+            pkgutil.resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        warn_once(f"lplb-ext plans every batch ahead, since it does not fit this SGLang: {error}")
+        return False
+    return True
 
 
 def _dispatch(
     original: _Original, topk_ids: Tensor, log2phy_prob: object, *args: Any, **kwargs: Any
 ) -> object:
-    if isinstance(log2phy_prob, ExchangedCounts):
+    if isinstance(log2phy_prob, ExchangedCounts | PlannedAhead):
         return dispatch_probability(topk_ids, log2phy_prob)
     return original(topk_ids, log2phy_prob, *args, **kwargs)
 

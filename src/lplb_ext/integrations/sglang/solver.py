@@ -35,6 +35,15 @@ class ExchangedCounts:
         return pad(self.gathered, (0, -1, 0, missing))
 
 
+@dataclass(frozen=True)
+class PlannedAhead:
+    """What the plug-in hands to `dispatch_probability` for a batch that exchanges nothing."""
+
+    balancer: Balancer
+    num_valid: NumValid
+    total_picks: int
+
+
 class _CoordinatorExchange:
     """Plain torch.distributed is off while SGLang captures a graph."""
 
@@ -66,9 +75,11 @@ class LPLBSolver:
         ep_group: GroupCoordinator | None = None,
         logical_to_all_physical_map_num_valid: Tensor | None = None,
         allreduce_group: "dist.ProcessGroup | None" = None,
+        *,
+        default_tile: int = 1,
     ) -> None:
         experts = len(log2phy)  # its rows may be cut down to the nearest copy
-        tile = int_from_environment("LPLB_SGLANG_TILE", 1)
+        tile = int_from_environment("LPLB_SGLANG_TILE", 1) or default_tile
         key = phy2log.device, phy2log.data_ptr(), phy2log.shape, experts, num_gpus, tile
         if key in _balancers:
             _balancers[key][1].update(phy2log)
@@ -81,6 +92,7 @@ class LPLBSolver:
             self._exchange = CollectiveExchange(allreduce_group)
         elif ep_group is not None:
             self._exchange = _CoordinatorExchange(ep_group)
+        self.balancer.rank = 0 if self._exchange is None else self._exchange.rank
 
     def solve(self, topk_ids: Tensor, num_valid: NumValid = None) -> ExchangedCounts:
         """Counts and exchanges. Every rank must call, also with no rows."""
@@ -93,12 +105,14 @@ class LPLBSolver:
 
 def dispatch_probability(
     topk_ids: Tensor,
-    log2phy_prob: ExchangedCounts,
+    log2phy_prob: ExchangedCounts | PlannedAhead,
     log2phy_map: Tensor | None = None,
     random_vals: Tensor | None = None,
 ) -> Tensor:
     """The slots for the ids that `LPLBSolver.solve` counted. The last two arguments are unused."""
     solved = log2phy_prob
+    if isinstance(solved, PlannedAhead):
+        return solved.balancer.lookup(topk_ids, solved.num_valid, total_picks=solved.total_picks)
     if not isinstance(solved, ExchangedCounts):
         raise TypeError(
             f"log2phy_prob is a {type(solved).__name__}, but needs to be the result of "

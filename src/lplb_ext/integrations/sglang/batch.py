@@ -1,0 +1,31 @@
+"""What every rank of an SGLang server knows alike about the batch that is running."""
+
+from importlib import import_module
+
+SETTINGS = "sglang.srt.runtime_context"
+DP_ATTENTION = "sglang.srt.layers.dp_attention"
+# All that this file calls.
+NAMES = [
+    *(f"{SETTINGS}:{name}" for name in ("get_exec", "get_parallel")),
+    *(f"{DP_ATTENTION}:{name}" for name in ("get_is_extend_in_batch", "get_dp_global_num_tokens")),
+]
+
+
+def tokens_of_an_eager_prefill() -> int | None:
+    """The tokens over all ranks, if each rank knows them and none can be replaying a graph.
+
+    Every rank gets the same answer, since it rests only on what the schedulers have exchanged.
+    """
+    settings, batch = import_module(SETTINGS), import_module(DP_ATTENTION)
+    if not batch.get_is_extend_in_batch():  # in decode, each rank may choose a graph for itself
+        return None
+    tokens, parallel = batch.get_dp_global_num_tokens(), settings.get_parallel()
+    # With --enable-dp-lm-head a rank is told only its own, and with two batches it is told none.
+    if tokens is None or len(tokens) != parallel.attn_dp_size:
+        return None
+    # One rank whose batch is past the largest graph keeps all from replaying. Its tokens here are
+    # padded by less than the ranks, and the graphs' sizes by less than twice that.
+    graphs = settings.get_exec().graph.cuda_graph_config.prefill
+    if graphs.backend != "disabled" and max(tokens) < max(graphs.bs) + 3 * parallel.tp_size:
+        return None
+    return int(sum(tokens))
