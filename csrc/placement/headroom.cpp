@@ -28,7 +28,8 @@ class Search {
       if (std::max(copy.gain, swap.gain / 2) <= kLeastGain) break;
       if (copy.gain >= swap.gain / 2) {
         risk_.remove_copy(phy2log_[copy.slot], rank_of(copy.slot));
-        risk_.add_copy(phy2log_[copy.slot] = phy2log_[copy.other], rank_of(copy.slot));
+        risk_.add_copy(phy2log_[copy.other], rank_of(copy.slot));
+        phy2log_[copy.slot] = phy2log_[copy.other];
         left -= 1;
       } else {
         risk_.swap(phy2log_[swap.slot], phy2log_[swap.other]);
@@ -60,7 +61,7 @@ class Search {
   // Tries the copies that are needed least, for the experts that need one most.
   Change best_copy() {
     std::vector<int> spare;
-    std::vector<std::vector<int>> needy(task_.nodes);
+    std::vector<std::vector<int>> needy(task_.nodes);  // by node, the first slot of each expert
     for (int slot = 0; slot < std::ssize(phy2log_); ++slot) {
       if (is_spare(slot)) spare.push_back(slot);
       if (copies_at(slot) && risk_.holders(phy2log_[slot])[0] == rank_of(slot))
@@ -72,9 +73,10 @@ class Search {
     for (std::vector<int>& slots : needy)
       slots = first_by(slots, 2 * kTries,
                        [&](int slot) { return std::pair(-load_a_copy(slot, 0), slot); });
+    spare =
+        first_by(spare, kTries, [&](int slot) { return std::pair(load_a_copy(slot, -1), slot); });
     Change best;
-    for (const int slot : first_by(
-             spare, kTries, [&](int slot) { return std::pair(load_a_copy(slot, -1), slot); })) {
+    for (const int slot : spare) {
       const int rank = rank_of(slot);
       trial_ = risk_;
       trial_.remove_copy(phy2log_[slot], rank), trial_.survey();

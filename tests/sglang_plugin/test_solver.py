@@ -1,10 +1,14 @@
 """The calls that the hooks end in. They need no SGLang."""
 
+from types import SimpleNamespace
+from unittest.mock import Mock
+
 import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
+from lplb_ext.integrations.sglang import plugin
 from lplb_ext.sglang import LPLBSolver, dispatch_probability
 from tests.balance.checks import expected_routes
 from tests.balance.test_exchange import batch
@@ -64,3 +68,17 @@ def run_rank(rank, ranks, folder, device):
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_processes_follow_a_rebalance(device, tmp_path, ranks):
     mp.spawn(run_rank, args=(ranks, tmp_path, device), nprocs=ranks)
+
+
+def test_the_plug_in_captures_no_exchange(cuda):
+    group, ids = Mock(world_size=2, rank_in_group=1), torch.zeros(9000, 8, device=cuda).int()
+    ours = solver_of(torch.tensor([0, 1, 0, 2], device=cuda), 2, ep_group=group)
+    ours.balancer.lookup(ids)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        solved = plugin._solve(None, SimpleNamespace(lplb_ext_solver=ours), ids)
+        slots = dispatch_probability(ids, solved)
+    group.all_gather_into_tensor.assert_not_called()
+    for load, slot in ([1, 9, 0], 2), ([1, 0, 9], 0):
+        ours.balancer.expect(load)
+        graph.replay()
+        assert slots.unique().tolist() == [slot]

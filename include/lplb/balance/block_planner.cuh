@@ -57,9 +57,8 @@ class BlockPlanner : public Planner {
     return !__syncthreads_or(differs);
   }
 
-  // With plan.totals filled and the rest of the plan cleared. Unless it `has_index`, it builds one:
-  // of `phy2log`, or without that of the placer's result. Begins after a barrier, and ends with
-  // one.
+  // Needs plan.totals filled, and the rest of the plan cleared. Unless it `has_index`, it indexes
+  // `phy2log`, or the placer's result if that is null. Begins after a barrier, and ends with one.
   __device__ __forceinline__ void prepare(bool has_index, const int64_t* phy2log) const {
     const BlockTeam block;
     if (__builtin_expect(!has_index, 0)) {

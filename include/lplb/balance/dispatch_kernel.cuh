@@ -49,10 +49,12 @@ class BlockDispatcher {
     }
     const Integers ids = params_.picks.ids;
     Ordinals::Batch first;
-    if (PlanningTeam::holds_this_warp())
-      Cluster::wait(), Cluster::arrive_with_no_news();
-    else
+    if (PlanningTeam::holds_this_warp()) {  // they too must pass the cluster barriers of Ordinals
+      Cluster::wait();
+      Cluster::arrive_with_no_news();
+    } else {
       ids.visit([&](auto* given) { find_ordinals(given, first); });
+    }
     __syncthreads();
     block.each(planner_.copies.sizes->splits, [&](int split) { assigner_.find_share(split); });
     __syncthreads();
@@ -82,10 +84,10 @@ class BlockDispatcher {
   __device__ __forceinline__ void sum_counts() const {
     const BlockTeam team;
     const uint32_t call = params_.peers.own ? Inbox::calls(params_.peers) : 0;
-    team.each(params_.summing_jobs, [&](int job) {
-      const int run = params_.experts.floor(job), first_row = run * params_.rows_per_thread;
+    team.each(params_.sums.jobs, [&](int job) {
+      const int run = params_.sums.experts.floor(job), first_row = run * params_.sums.rows_per_job;
       ColumnSum sum{job - run * shape_.experts, first_row,
-                    min(first_row + params_.rows_per_thread, params_.by_rank.rows)};
+                    min(first_row + params_.sums.rows_per_job, params_.by_rank.rows)};
       if (__builtin_expect(params_.peers.own != nullptr, 0))
         sum.add(params_, [&](int row, int left, auto& counts) {
           Inbox(params_.peers, shape_, call)
@@ -110,16 +112,15 @@ class BlockDispatcher {
   template <class Id>
   __device__ __forceinline__ void find_ordinals(const Id* ids, Ordinals::Batch& first) const {
     const Copies& copies = planner_.copies;
-    const Copies::Sizes sizes = *copies.sizes;
+    const int splits = copies.sizes->splits, edges = copies.sizes->edges;
     const RoutingTeam team;  // side jobs go to its last warps, which small inputs leave idle
     team.each_from_the_end(params_.by_rank.rows, [&](int row) { compare_checksum_of(row); });
-    team.each_from_the_end(sizes.edges,
-                           [&](int at) { assigner_.read_holders_picks(counts(), at); });
+    team.each_from_the_end(edges, [&](int at) { assigner_.read_holders_picks(counts(), at); });
     if (writes_traffic())
       team.each_from_the_end(shape_.slots, [&](int i) { assigner_.read_arriving(counts(), i); });
     const bool has_picks = ordinals_.has_picks();
-    if (has_picks) ordinals_.count(assigner_, ids, params_.picks.valid_size(), sizes.splits);
-    ordinals_.sum(sizes.splits);
+    if (has_picks) ordinals_.count(assigner_, ids, params_.picks.valid_size(), splits);
+    ordinals_.sum(splits);
     Cluster::arrive_with_no_news();
     if (writes_traffic())
       team.each_from_the_end(shape_.per_rank.value(), [&](int i) { assigner_.sum_arriving(i); });
@@ -150,8 +151,8 @@ cudaError_t launch_dispatch(const DispatchArguments& arguments, const Device& de
   constexpr int kRoundsForOneBlock = 4;  // of 32 picks a warp; up to this, a cluster saves nothing
   const int experts = arguments.setup.shape.experts, rows = max(arguments.by_rank.rows, 1);
   const int runs = min(max(kDispatchThreads / experts, 1), ceil_div(rows, ColumnSum::kRowsAtOnce));
-  LaidOut<DispatchParams> params{
-      {arguments, kRoutingThreads / 32, 0, ceil_div(rows, runs), runs * experts, Divisor(experts)}};
+  const CountSums sums{ceil_div(rows, runs), runs * experts, Divisor(experts)};
+  LaidOut<DispatchParams> params{{arguments, sums, kRoutingThreads / 32}};
   int& routing_warps = params.arguments.routing_warps;
   size_t bytes;
   while (!device.fits(bytes = params.lay_out<BlockDispatcher<kFills>>()) && routing_warps > 1)

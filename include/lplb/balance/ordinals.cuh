@@ -17,12 +17,16 @@ namespace lplb::balance {
 constexpr int kDispatchThreads = 1024, kRoutingThreads = kDispatchThreads - kPlanningThreads;
 using RoutingTeam = PartOfBlock<kPlanningThreads, kRoutingThreads, 2>;
 
+// How a block adds up the ranks' counts. A job is one expert, and a run of the rows.
+struct CountSums {
+  int rows_per_job, jobs;
+  Divisor experts;
+};
+
 struct DispatchParams : DispatchArguments {
+  CountSums sums;
   int routing_warps;  // in a block; each needs a counter for every split
   int64_t stretch;    // the picks of one such warp, a multiple of 32
-  // Several threads add up an expert's counts, each a run of this many rows.
-  int rows_per_thread, summing_jobs;
-  Divisor experts;
 };
 
 // The threads of RoutingTeam call each function, in this order.
