@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 
 # Streams that wait for each other must not share a queue of the GPU.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+# CUDA looks for GPUs once. That must not be in a test that hides them from its child processes.
+HAS_GPU = torch.cuda.is_available()
 
 settings.register_profile(
     "seeded",
@@ -39,7 +41,7 @@ def pytest_runtest_call():
 
 @pytest.fixture(scope="session")
 def cuda():
-    if not torch.cuda.is_available():
+    if not HAS_GPU:
         pytest.skip("needs a GPU")
     return "cuda"
 
