@@ -71,6 +71,9 @@ def test_a_pickled_module_works(release, device):
         balancer = torch.load(release / "module.pt", weights_only=True)
     assert_routes_by_the_stored_placement(balancer.to(device), device)
     assert list(balancer.state_dict()) == ["phy2log"]
+    balancer.update(PLACEMENT)
+    balancer.expect([3, 1, 0])
+    assert_routes_by_the_stored_placement(balancer, device)
 
 
 def test_a_placement_file_is_read_and_is_still_what_is_written(release, tmp_path, capsys):

@@ -90,7 +90,7 @@ class Balancer(nn.Module):
     _exchange: Exchange | None = None
     _placement_while_on_meta: Tensor | None = None
     _expected_load: Tensor | None = None
-    _tables: tuple[Tensor, Tensor] | None = None  # the index and the plans of tables.py
+    _index_and_plans: tuple[Tensor, Tensor] | None = None  # see tables.py
 
     def __init__(
         self,
@@ -294,7 +294,7 @@ class Balancer(nn.Module):
 
     def _current_tables(self) -> tuple[Tensor, Tensor] | None:
         """None if `phy2log` went to another device past `to`. The kernels then do without."""
-        tables = self._tables
+        tables = self._index_and_plans
         return tables if tables is not None and tables[0].device == self.phy2log.device else None
 
     def _setup(
@@ -355,12 +355,12 @@ class Balancer(nn.Module):
 
     def _make_tables(self, placement: Tensor) -> None:
         if self.phy2log.is_meta:
-            self._tables = None
+            self._index_and_plans = None
             return
         options = self._options(fills=False)
         fresh = make_tables(placement, self._expected_load, options, self.phy2log.device)
         if (tables := self._current_tables()) is None:
-            self._tables = fresh
+            self._index_and_plans = fresh
             return
         with torch.inference_mode():  # in which they may have been made
             for table, values in zip(tables, fresh, strict=True):
