@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch.cuda import jiterator
 
-from benchmarks.balance import route
+from benchmarks.balance import lookup, route
 from benchmarks.measure import Call, data_folder, device_us, print_table
 from benchmarks.solve_ipm import solver
 from tests.judge.barrier import build_lp
@@ -58,6 +58,7 @@ def row(data: Path | None, setup: tuple[int, int], warm: Call, cold: Call) -> li
         [solver(build_lp(case)) for case in cases(data, *setup)],
         [route(case, 128) for case in cases(data, *setup)],
         [route(case, 128) for case in on_our_placement(data, *setup)],
+        [lookup(case, 128) for case in on_our_placement(data, *setup)],
     )
     times = (added_us(layers, other_work) for layers in works for other_work in (warm, cold))
     return ["{}, {}".format(*setup), *times]
@@ -73,7 +74,8 @@ def main() -> None:
     if not torch.cuda.is_available():
         return
     warm, cold = reading(4096), evicting()
-    header = ["solve_ipm, warm", "cold", "route, warm", "cold", "on our placement, warm", "cold"]
+    works = "solve_ipm", "route", "on our placement", "lookup"
+    header = [title for work in works for title in (f"{work}, warm", "cold")]
     print_table(["ranks, spare slots", *header], (row(data, s, warm, cold) for s in SETUPS))
     print_table(
         ["ranks, spare slots", "solve_ipm on our placement, warm", "cold"],
