@@ -37,18 +37,19 @@ def check_sizes():
     dense_ranks = get_parallel().moe_dense_tp_size or get_parallel().tp_size
     assert DeepseekV3Config().intermediate_size // dense_ranks % FP8_BLOCK == 0
     largest_batch = get_exec().graph.cuda_graph_config.decode.max_bs
+    assert tile_for(get_exec().moe.moe_runner_backend) == 128
     assert largest_batch <= envs.SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK.get()
 
 
-def check_a_large_prefill():
-    """What the plug-in reads before each batch is there, under the real arguments."""
+def may_plan_exactly():
+    """When each rank has a full chunk of prefill, or 8,192 tokens if there are no chunks."""
     from sglang.srt.layers import dp_attention
-    from sglang.srt.runtime_context import get_exec
+    from sglang.srt.runtime_context import get_schedule
 
+    chunk = get_schedule().chunked_prefill_size
     dp_attention.set_is_extend_in_batch(True)
-    dp_attention.set_dp_buffer_len(0, 0, False, [2**20] * 32)
-    assert batch.tokens_of_an_eager_prefill() == 2**25
-    assert tile_for(get_exec().moe.moe_runner_backend) == 128
+    dp_attention.set_dp_buffer_len(0, 0, False, [chunk if chunk > 0 else 8192] * 32)
+    return (batch.tokens_of_an_eager_prefill() or 0) >= 512 * 32
 
 
 def decide(command, model):
@@ -64,8 +65,7 @@ def decide(command, model):
         return str(error)
     get_context().set_server_args(arguments)
     check_sizes()
-    check_a_large_prefill()
-    return plugin._wants_us(unpublished=False), plugin._all_processes_have_us()
+    return plugin._wants_us(unpublished=False), plugin._all_processes_have_us(), may_plan_exactly()
 
 
 if __name__ == "__main__":

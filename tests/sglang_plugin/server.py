@@ -37,7 +37,7 @@ def arguments(
         ep_dispatch_algorithm=algorithm, elastic_ep_backend=elastic, moe_runner_backend=backend
     )
     prefill = srt("model_executor.cuda_graph_config").PhaseConfig(
-        backend="breakable" if prefill_graphs else "disabled", bs=prefill_graphs
+        backend="disabled" if prefill_graphs is None else "breakable", bs=prefill_graphs
     )
     graph = SimpleNamespace(cuda_graph_config=SimpleNamespace(prefill=prefill))
     bags = {

@@ -59,6 +59,7 @@ LARGE = [3000, 0, 1000]
     ("tokens", "is_prefill", "graphs", "is_exact"),
     [
         (LARGE, True, None, True),
+        (LARGE, True, [], True),
         (LARGE, True, [8, 2048], True),
         (LARGE, True, [8, 3000], False),
         ([900, 0, 600], True, None, False),
@@ -66,7 +67,16 @@ LARGE = [3000, 0, 1000]
         ([9000], True, None, False),
         (None, True, None, False),
     ],
-    ids=["prefill", "past the graphs", "in a graph", "small", "decode", "own only", "two batches"],
+    ids=[
+        "prefill",
+        "no sizes",
+        "past the graphs",
+        "in a graph",
+        "small",
+        "decode",
+        "own only",
+        "two batches",
+    ],
 )
 def test_which_batches_exchange_their_counts(device, tokens, is_prefill, graphs, is_exact):
     """With --enable-dp-lm-head a rank knows only its own tokens, and may be the only eager one."""

@@ -26,6 +26,7 @@ def tokens_of_an_eager_prefill() -> int | None:
     # One rank whose batch is past the largest graph keeps all from replaying. Its tokens here are
     # padded by less than the ranks, and the graphs' sizes by less than twice that.
     graphs = settings.get_exec().graph.cuda_graph_config.prefill
-    if graphs.backend != "disabled" and max(tokens) < max(graphs.bs) + 3 * parallel.tp_size:
+    has_graphs = graphs.backend != "disabled" and graphs.bs
+    if has_graphs and max(tokens) < max(graphs.bs) + 3 * parallel.tp_size:
         return None
     return int(sum(tokens))
