@@ -293,7 +293,10 @@ class Balancer(nn.Module):
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
     def _current_tables(self) -> tuple[Tensor, Tensor] | None:
-        """None if `phy2log` went to another device past `to`. The kernels then do without."""
+        """None if `phy2log` was moved to another device without the module, as FSDP moves buffers.
+
+        Each call then builds its own index, and `lookup` follows no load until the next `expect`.
+        """
         tables = self._index_and_plans
         return tables if tables is not None and tables[0].device == self.phy2log.device else None
 
@@ -357,8 +360,8 @@ class Balancer(nn.Module):
         if self.phy2log.is_meta:
             self._index_and_plans = None
             return
-        options = self._options(fills=False)
-        fresh = make_tables(placement, self._expected_load, options, self.phy2log.device)
+        options, device = self._options(fills=False), self.phy2log.device
+        fresh = make_tables(placement, self.num_experts, self._expected_load, options, device)
         if (tables := self._current_tables()) is None:
             self._index_and_plans = fresh
             return

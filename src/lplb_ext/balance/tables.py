@@ -1,8 +1,8 @@
 """What a balancer works out ahead of its calls, from the placement and the expected load.
 
-The tables only save time. Each kernel compares the index with `phy2log`, and if they differ, does
-the same work itself with the same result. They are no buffers of the module, so that no checkpoint
-or broadcast writes into them.
+Each kernel compares the index with `phy2log`. If they differ, it indexes and plans by itself, from
+the expected counts, and gives the same result. The tables are not buffers of the module, so that no
+checkpoint or broadcast writes into them.
 """
 
 import torch
@@ -15,7 +15,11 @@ BATCH_SIZES = torch.tensor(torch.ops.lplb._batch_sizes(), dtype=torch.float64, d
 
 
 def make_tables(
-    placement: Tensor, load: Tensor | None, options: list[int], device: torch.device
+    placement: Tensor,
+    num_experts: int,
+    load: Tensor | None,
+    options: list[int],
+    device: torch.device,
 ) -> tuple[Tensor, Tensor]:
     """With no `load`, each expert is expected to get one pick, whatever the batch.
 
@@ -26,7 +30,7 @@ def make_tables(
     placement = placement.to("cpu", torch.int64)
     index = torch.ops.lplb._index_placement(placement, options).to(device)
     if load is None:
-        counts = torch.ones(1, options[1], dtype=torch.int32, device=device)
+        counts = torch.ones(1, num_experts, dtype=torch.int32, device=device)
     else:
         counts = expected_counts(load).to(device)
     quotas = torch.ops.lplb._plan_quotas(counts, placement.to(device), index, options)

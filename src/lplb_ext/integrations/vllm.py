@@ -113,11 +113,11 @@ class Policy:
 
 
 class _Senders(NamedTuple):
-    """The ranks that have different tokens. The others of the job repeat theirs."""
+    """The batches of one step. Ranks that route the same tokens have one batch between them."""
 
-    size: int = 1
-    own: int = 0
-    exchange_group: Any = None  # if they may exchange counts
+    num_batches: int = 1
+    own_batch: int = 0
+    exchange_group: Any = None  # None where the ranks must never exchange counts
 
 
 class _Route:
@@ -142,10 +142,10 @@ class _Route:
         balancer, state, group = self.balancer, self._state, self._senders.exchange_group
         real_rows = state.num_unpadded_tokens_tensors[self._micro_batch()]
         statistics = Statistics(state.expert_load_view, state.should_record_tensor, real_rows)
-        is_eager = self._senders.size > 1 and not is_building_a_graph(topk_ids.device)
+        is_eager = self._senders.num_batches > 1 and not is_building_a_graph(topk_ids.device)
         tokens = _tokens_of_an_eager_step() if is_eager else None
         if tokens is None:
-            total_picks = topk_ids.numel() * self._senders.size
+            total_picks = topk_ids.numel() * self._senders.num_batches
             return balancer.lookup(topk_ids, total_picks=total_picks, statistics=statistics)
         total_picks = tokens * topk_ids.shape[-1]
         if group is None or not exact_plan_pays(balancer, total_picks, self._expert_size):
@@ -156,7 +156,10 @@ class _Route:
 
 
 def _tokens_of_an_eager_step() -> int | None:
-    """Over all ranks. They agree on these and on the use of graphs before each step."""
+    """The tokens over all ranks, or None if the step runs in a graph or they are not known.
+
+    Every rank gets the same answer, since vLLM's ranks agree on both before each step.
+    """
     module = import_module(_CONTEXT)
     if not module.is_forward_context_available():
         return None
@@ -244,7 +247,7 @@ def _routes(state: Any, model: Any, tile: int | None) -> list[_Route]:
             phy2log,
             ranks,
             num_experts=model.num_logical_experts,
-            rank=senders.own,
+            rank=senders.own_batch,
             tile=tile or tile_for(_backend(layer)),
             shared_experts=False,
         )

@@ -13,10 +13,10 @@ library.define(f"_greedy_placement({_SIZES}, bool keep_twins) -> Tensor")
 library.define(f"_linked_placement({_SIZES}, bool scatter) -> Tensor")
 
 # The part of each weight that a forecast moves to the mean: hot experts cool, and cold ones warm.
-SHRINKAGE = 0.4
+_SHRINKAGE = 0.4
 # Each recipe is the part of each weight that is moved to the mean, and whether neighbouring experts
 # are kept apart. The first expects the load to drift, and the second does not.
-_RECIPES = ((SHRINKAGE, True), (0.0, False))
+_RECIPES = ((_SHRINKAGE, True), (0.0, False))
 # The imbalance that a recipe may lose to EPLB's method if the load does not change at all.
 _ALLOWED_LOSS = 0.002
 
@@ -56,7 +56,8 @@ def scaled(weight: Tensor) -> Tensor:
     return weight / weight.mean(1, keepdim=True)
 
 
-def shrunk(scaled_weight: Tensor, shrinkage: float = SHRINKAGE) -> Tensor:
+def shrunk(scaled_weight: Tensor, shrinkage: float = _SHRINKAGE) -> Tensor:
+    """A forecast of the next load: each weight is moved that part of the way to the mean, 1."""
     return scaled_weight * (1 - shrinkage) + shrinkage
 
 

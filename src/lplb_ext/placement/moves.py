@@ -1,4 +1,8 @@
-"""Places again, near the placement in use. repair.h and headroom.h in csrc/placement search."""
+"""Places again, near the placement in use.
+
+The two searches are in csrc/placement: repair.h fits a placement to the load, and headroom.h makes
+room for the load's next change.
+"""
 
 import torch
 from torch import Tensor
@@ -19,7 +23,7 @@ library.define(
 
 # No slot moves once the imbalance is this near to that of a fresh placement.
 _NEAR_ENOUGH = 0.003
-_ROUNDING = 1e-6
+_ROUNDING = 1e-6  # imbalances that differ by less count as equal
 # What the imbalance must gain for it to be worth moving every slot.
 _PRICE_OF_ALL_MOVES = 0.02
 # A layer that must change anyway may move this share of its slots, to make room for the next drift.
@@ -29,7 +33,11 @@ _SHARE_KEPT_BACK = 0.1
 
 
 def place_near(weight: Tensor, previous: Tensor, cluster: Cluster, max_moves: int) -> Tensor:
-    """Repairs `previous`. Where that gets stuck, starts nearer to a fresh placement compete."""
+    """Repairs `previous`. Where that gets stuck, starts nearer to a fresh placement compete.
+
+    A layer that changes is then repaired once more, from a start with room for the next drift.
+    That result is taken if it does as well on `weight`.
+    """
     result = previous.clone()
     loaded = weight.any(1)  # the other layers give no reason to move
     weight, previous = scaled(weight[loaded]), previous[loaded]
@@ -55,9 +63,11 @@ def place_near(weight: Tensor, previous: Tensor, cluster: Cluster, max_moves: in
         )
         return phy2log, imbalance_on(weight[rows], phy2log, cluster)
 
-    def cost(layer: int, before: Tensor, phy2log: Tensor, left: Tensor) -> tuple[bool, bool, float]:
+    before = imbalance_on(weight, previous, cluster)
+
+    def cost(layer: int, phy2log: Tensor, left: Tensor) -> tuple[bool, bool, float]:
         moves = int((phy2log != previous[layer]).sum())
-        is_refused = moves > max_moves or bool(left > before)
+        is_refused = moves > max_moves or bool(left > before[layer])
         breaks_groups = bool(_breaks_groups(phy2log, experts, cluster))
         return is_refused, breaks_groups, float(max(left, goals[layer]) + price * moves)
 
@@ -69,8 +79,7 @@ def place_near(weight: Tensor, previous: Tensor, cluster: Cluster, max_moves: in
         if cluster.nodes > 1:
             starts.append(_regrouped(weight[layer], previous[row], cluster, float(goals[layer])))
         options = [(best[row], left[row]), *(repair(row, start) for start in starts)]
-        before = imbalance_on(weight[row], previous[row], cluster)
-        best[row], left[row] = min(options, key=lambda option: cost(layer, before, *option))
+        best[row], left[row] = min(options, key=lambda option: cost(layer, *option))
 
     # Only layers that change anyway get room, so a load that has not changed moves nothing.
     (rows,) = (best != previous).any(1).nonzero(as_tuple=True)
@@ -80,7 +89,7 @@ def place_near(weight: Tensor, previous: Tensor, cluster: Cluster, max_moves: in
     )
     roomy, left_by_roomy = repair(rows, start, budget)
     is_as_good = left_by_roomy <= torch.maximum(left[rows], goals[rows]) + _ROUNDING
-    is_as_good &= left_by_roomy <= imbalance_on(weight[rows], previous[rows], cluster)
+    is_as_good &= left_by_roomy <= before[rows]
     is_as_good &= _breaks_groups(roomy, experts, cluster) <= _breaks_groups(
         best[rows], experts, cluster
     )

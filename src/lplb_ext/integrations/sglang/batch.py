@@ -20,13 +20,14 @@ def tokens_of_an_eager_prefill() -> int | None:
     if not batch.get_is_extend_in_batch():  # in decode, each rank may choose a graph for itself
         return None
     tokens, parallel = batch.get_dp_global_num_tokens(), settings.get_parallel()
-    # With --enable-dp-lm-head a rank is told only its own, and with two batches it is told none.
+    # With --enable-dp-lm-head a rank is told only its own tokens, and with two-batch overlap none.
     if tokens is None or len(tokens) != parallel.attn_dp_size:
         return None
-    # One rank whose batch is past the largest graph keeps all from replaying. Its tokens here are
-    # padded by less than the ranks, and the graphs' sizes by less than twice that.
+    # If one rank's batch is too large for every graph, SGLang runs all ranks eagerly. But `tokens`
+    # are padded by less than tp_size, and the captured sizes by less than twice that.
     graphs = settings.get_exec().graph.cuda_graph_config.prefill
     has_graphs = graphs.backend != "disabled" and graphs.bs
-    if has_graphs and max(tokens) < max(graphs.bs) + 3 * parallel.tp_size:
+    most_padding = 3 * parallel.tp_size
+    if has_graphs and max(tokens) < max(graphs.bs) + most_padding:
         return None
     return int(sum(tokens))

@@ -164,8 +164,10 @@ def _recent_load_of(phy2log: Tensor) -> Tensor | None:
     in_use = _setting("resources", "expert_location_metadata")
     if in_use is None or _recent.load is None:
         return None
-    addresses = [row.data_ptr() for row in in_use.physical_to_logical_map]
-    return dict(zip(addresses, _recent.load, strict=False)).get(phy2log.data_ptr())
+    for layer, row in enumerate(in_use.physical_to_logical_map[: len(_recent.load)]):
+        if row.data_ptr() == phy2log.data_ptr():
+            return _recent.load[layer]
+    return None
 
 
 def _solve(original: _Original, self: object, topk_ids: Tensor) -> object:
@@ -177,11 +179,11 @@ def _solve(original: _Original, self: object, topk_ids: Tensor) -> object:
     tokens = batch.tokens_of_an_eager_prefill() if is_eager else None
     if tokens is None:  # padding counts, so that the ranks of a padded batch follow one plan
         return PlannedAhead(balancer, num_valid, topk_ids.numel() * balancer.num_ranks)
-    total_picks = tokens * topk_ids.shape[-1]
-    # An idle rank's ids may also have the shared experts' columns, so the choice goes by tokens.
+    # All ranks must choose alike, and an idle rank's ids may have more columns than the others'.
+    # So the choice does not use the shape of the ids.
     if exact_plan_pays(balancer, tokens * _PICKS_A_TOKEN, DEEPSEEK_V3_EXPERT):
         return ours.solve(topk_ids, num_valid)
-    return PlannedAhead(balancer, num_valid, total_picks)
+    return PlannedAhead(balancer, num_valid, tokens * topk_ids.shape[-1])
 
 
 @functools.cache
