@@ -11,6 +11,7 @@
 #include <cuda/std/bit>
 #include <cuda/std/cmath>
 #include <limits>
+#include <type_traits>
 
 #ifdef __CUDACC__
 #define LPLB_HOST_DEVICE __host__ __device__ __forceinline__
@@ -38,6 +39,19 @@ using cuda::std::fabs, cuda::std::isfinite, cuda::std::max, cuda::std::min;
 
 template <class T>
 inline constexpr T kEpsilon = std::numeric_limits<T>::epsilon();
+
+// Returns `value`, which has 32 bits, but hides its origin from nvcc. That keeps its computation
+// from sinking into a later branch, and what depends on it from being hoisted out of a loop.
+template <class T>
+LPLB_HOST_DEVICE T opaque(T value) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<T, float>)
+    asm volatile("" : "+f"(value));
+  else
+    asm volatile("" : "+r"(value));
+#endif
+  return value;
+}
 
 // Binary search: the first index in [low, high) that passes `test`, or `high` if none does. Once an
 // index passes, all later ones must pass too.

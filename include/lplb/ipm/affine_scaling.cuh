@@ -1,15 +1,17 @@
 // The iteration of rule.h for one problem on one block, with x in registers.
 //
 // Thread t owns column t. Past the last column, its x is 0. A System knows how A is stored:
-// SparseSystem or DenseSystem. Every thread calls its two functions, which have barriers inside:
+// SparseSystem or DenseSystem. Every thread calls its three functions:
 //
-//   step(x, length, refine)  returns this column's entry of d. `length` is that of the previous
-//                            step, and `refine` asks for a round of iterative refinement.
-//   residual(x)              returns a value whose largest magnitude over all threads is
-//                            max |A x - b|.
+//   step(x, refine)  returns this column's entry of d. `refine` asks for a round of iterative
+//                    refinement.
+//   advance(length)  tells it the length of that step.
+//   residual(x)      returns a value whose largest magnitude over all threads is max |A x - b|.
 //
-// A reduction over the block follows each call. Its barrier frees the System's shared memory for
-// the next call. Invariant: all threads get the same bits from it, and so take the same branches.
+// step() and residual() have barriers inside, and a reduction over the block follows each. Its
+// barrier frees the System's shared memory for the next call.
+//
+// Invariant: all threads get the same bits from a reduction, and so take the same branches.
 #pragma once
 
 #include <cmath>
@@ -30,12 +32,13 @@ template <int kThreads, class System>
 __device__ __forceinline__ void affine_scaling(System& system, const Problem<float>& problem,
                                                Reductions<kThreads>& reduce) {
   const int column = threadIdx.x;
-  float x = column < problem.nv ? 1.f : 0.f, length = 0.f;
+  float x = column < problem.nv ? 1.f : 0.f;
   Verdict<float> verdict;
   for (int done = 0; done < problem.iterations; ++done) {
-    const float step = system.step(x, length, done < kRefinedSteps);
+    const float step = system.step(x, done < kRefinedSteps);
     const float largest_step = reduce.largest_step.max_magnitude(fmaxf(step, 0.f));
-    length = step_length(largest_step);
+    const float length = step_length(largest_step);
+    system.advance(length);
     const float next = moved(x, step, length);
 
     if (needs_verdict(done, problem.iterations)) {

@@ -57,7 +57,7 @@ class DenseSystem {
     if (threadIdx.x < NC) shared_.b[threadIdx.x] = my_b;
   }
 
-  __device__ __forceinline__ float step(float x, float /*length*/, bool refine) {
+  __device__ __forceinline__ float step(float x, bool refine) {
     const int j = threadIdx.x;
     if (j < NV) shared_.weight[j] = x * x;
     __syncthreads();
@@ -79,6 +79,8 @@ class DenseSystem {
     }
     return x * cost;
   }
+
+  __device__ __forceinline__ void advance(float /*length*/) {}
 
   __device__ __forceinline__ float residual(float x) {
     float largest = 0.f;

@@ -51,7 +51,7 @@ struct LargeParams {
   }
 };
 
-// Not inlined: its registers would push the sparse path's into local memory.
+// Neither solver is inlined, or the two would push each other's registers into local memory.
 __device__ __noinline__ inline void solve_large(const LargeParams& params, int cluster,
                                                 int64_t index) {
   const LargeArrays arrays = params.arrays(cluster);
@@ -59,10 +59,14 @@ __device__ __noinline__ inline void solve_large(const LargeParams& params, int c
   Solver(arrays.team, arrays.normal, arrays.vectors, problem).solve();
 }
 
+__device__ __noinline__ inline bool solve_sparse(const LargeParams& params, int64_t index) {
+  LargeLayout& shared = shared_memory<LargeLayout>();
+  return shared.sparse.solve(params.batch[index], shared.reductions, params.sparse_bytes);
+}
+
 template <class Layout>
 __global__ __launch_bounds__(Layout::kThreads) void large_kernel(
     const __grid_constant__ LargeParams params) {
-  Layout& shared = shared_memory<Layout>();
   const int blocks = Cluster::blocks(), cluster = blockIdx.x / blocks;
   wait_for_previous_kernel();
   if (Cluster::own_block() > 0) {
@@ -70,8 +74,7 @@ __global__ __launch_bounds__(Layout::kThreads) void large_kernel(
     return arrays.normal.help(arrays.vectors.weights);
   }
   for (int64_t index = cluster; index < params.batch.count; index += params.workspace.blocks) {
-    if (!params.sparse_bytes ||
-        !shared.sparse.solve(params.batch[index], shared.reductions, params.sparse_bytes)) {
+    if (!params.sparse_bytes || !solve_sparse(params, index)) {
       __syncthreads();
       solve_large(params, cluster, index);
     }

@@ -13,13 +13,14 @@
 // A true split has no entry in the peak's column. So M is diagonal, and only the artificial
 // column's weight and cost change.
 //
-// But a lone rank that is eliminated as a split (see sparse_pattern.cuh) does have such an entry.
-// Then M is factored as L D L^T. That subtracts a multiple of the peak's column from the artificial
-// one, and leaves the diagonal weights D^-1. The second pivot is computed as a sum of squares, in a
-// second pass: one split often dwarfs all others, and the usual difference would cancel.
+// But a rank does have such an entry, and ranks can be eliminated before these columns too: the
+// lone ones (sparse_pattern.cuh), or all (sparse_ranks.cuh). They then count as splits, and M is
+// factored as L D L^T. That subtracts a multiple of the peak's column from the artificial one, and
+// leaves the diagonal weights D^-1. The second pivot is computed as a sum of squares, in a second
+// pass: one split often dwarfs all others, and the usual difference would cancel.
 //
-// In each step, the first column of each split calls add_split(), then one warp calls sum(), and
-// then any thread may call reduced() and solved(). The caller puts a barrier between these stages.
+// In each step, the columns call add_split(), then one warp calls sum(), and then any thread may
+// call reduced() and solved(). The caller puts a barrier between these stages.
 #pragma once
 
 #include "lplb/common/reduce.cuh"
@@ -29,9 +30,9 @@ namespace lplb::ipm {
 
 template <class Pattern>
 class LastColumns {
-  static constexpr bool kHasLone = Pattern::kFindsLoneRanks;
+  static constexpr bool kMayHaveRanks = Pattern::kFindsLoneRanks;
   static constexpr int kSplits = 32 * Pattern::kSplitWords;
-  static constexpr int kAllRows = kHasLone ? round_up(Pattern::kRows, 32) : 1;
+  static constexpr int kAllRows = kMayHaveRanks ? round_up(Pattern::kRows, 32) : 1;
 
  public:
   // The two columns once the splits are eliminated. A name without "peak" is the artificial one's.
@@ -44,7 +45,12 @@ class LastColumns {
 
     // A row's entries in the two columns, after the multiple of the first is subtracted.
     __device__ __forceinline__ float2 in_row(float peak, float artificial) const {
-      return {peak, kHasLone ? fmaf(-multiplier, peak, artificial) : artificial};
+      return {peak, kMayHaveRanks ? fmaf(-multiplier, peak, artificial) : artificial};
+    }
+
+    // A row's right-hand side with what the two columns add to it. `entries` is from in_row().
+    __device__ __forceinline__ float add_to(float rhs, float2 entries) const {
+      return rhs + peak_weight * peak_cost * entries.x + weight * cost * entries.y;
     }
   };
 
@@ -61,40 +67,46 @@ class LastColumns {
 
   struct Shared {
     alignas(16) float2 terms[kSplits];  // each split's u^2 / p and u m, in the artificial column
-    Split splits[kAllRows];             // used instead of `terms` if there are lone ranks
+    Split splits[kAllRows];             // used instead of `terms` if there are ranks
     Reduced reduced;
 
     __device__ __forceinline__ void clear() {
       if (threadIdx.x < kSplits) terms[threadIdx.x] = {};
-      if (kHasLone && threadIdx.x < kAllRows) splits[threadIdx.x] = {};
+      if (kMayHaveRanks && threadIdx.x < kAllRows) splits[threadIdx.x] = {};
     }
   };
 
-  // A split with no column never calls add_split(). Its pivot is the ridge, which is stored here.
-  __device__ __forceinline__ LastColumns(Shared& shared, const Pattern& pattern)
-      : shared_(shared), pattern_(pattern) {
-    if (pattern.row.is_split)
-      store(threadIdx.x, {.peak = pattern.row.peak,
-                          .artificial = pattern.row.artificial,
-                          .inverse_pivot = 1.f / kRidge<float>,
-                          .cost = 0.f});
+  // `gets_ranks` says whether sum() will be given ranks. A split with no column is never added, and
+  // its pivot is the ridge, which is stored here.
+  __device__ __forceinline__ LastColumns(Shared& shared, const Pattern& pattern, bool gets_ranks)
+      : shared_(shared), pattern_(pattern), has_ranks_(gets_ranks || pattern.has_lone_ranks) {
+    store_if(pattern.row.is_split, threadIdx.x,
+             {.peak = pattern.row.peak,
+              .artificial = pattern.row.artificial,
+              .inverse_pivot = 1.f / kRidge<float>,
+              .cost = 0.f});
   }
 
+  // For the split of this thread's column. Only the call of the split's first column counts.
   __device__ __forceinline__ void add_split(float inverse_pivot, float mean_cost) const {
     const auto& column = pattern_.column;
-    store(column.split, {.peak = column.split_peak,
-                         .artificial = column.split_artificial,
-                         .inverse_pivot = inverse_pivot,
-                         .cost = mean_cost});
+    store_if(column.first_of_split, column.split,
+             {.peak = column.split_peak,
+              .artificial = column.split_artificial,
+              .inverse_pivot = inverse_pivot,
+              .cost = mean_cost});
   }
 
-  // Takes the two weights in W, and publishes the Reduced columns.
-  __device__ __forceinline__ void sum(float peak_weight, float weight) const {
+  // Takes the two weights in W, and any kRanks eliminated ranks. Publishes the Reduced columns.
+  template <int kRanks = 0>
+  __device__ __forceinline__ void sum(float2 weights, const Split* ranks = nullptr) const {
+    const auto [peak_weight, weight] = weights;
     Reduced last{.cost = pattern_.artificial_cost,
                  .peak_weight = peak_weight,
                  .peak_cost = pattern_.peak_cost,
                  .peak_weight_ratio = 1.f};
-    const float2 sums = has_lone() ? sum_with_lone(last) : sum_of_pairs<kSplits>(shared_.terms);
+    const float2 sums =
+        has_ranks() ? sum_with_ranks<kRanks>(last, ranks) : sum_of_pairs<kSplits>(shared_.terms);
     last.weight_ratio = quick_reciprocal(fmaf(weight, sums.x, 1.f));
     last.weight = weight * last.weight_ratio;
     last.cost -= sums.y;
@@ -104,11 +116,10 @@ class LastColumns {
   __device__ __forceinline__ Reduced reduced() const { return shared_.reduced; }
 
   // Back substitution. `products` has the dot product of each reduced column with the ranks' y.
-  __device__ __forceinline__ Solved solved(float2 products) const {
-    const Reduced last = reduced();
+  __device__ __forceinline__ Solved solved(Reduced last, float2 products) const {
     const float peak_rest = last.peak_cost - products.x, rest = last.cost - products.y;
     const float2 own = last.in_row(pattern_.column.split_peak, pattern_.column.split_artificial);
-    if constexpr (!kHasLone)
+    if constexpr (!kMayHaveRanks)
       return {.peak_cost = peak_rest,
               .artificial_cost = last.weight_ratio * rest,
               .in_own_split = own.y * last.weight * rest};
@@ -119,23 +130,26 @@ class LastColumns {
   }
 
  private:
-  __device__ __forceinline__ bool has_lone() const { return kHasLone && pattern_.has_lone_ranks; }
+  __device__ __forceinline__ bool has_ranks() const { return kMayHaveRanks && has_ranks_; }
 
-  __device__ __forceinline__ void store(int row, Split split) const {
-    if (has_lone())
-      shared_.splits[row] = split;
-    else
-      shared_.terms[row] = {split.artificial * split.artificial * split.inverse_pivot,
-                            split.artificial * split.cost};
+  // The arithmetic comes before the condition, so that the stores need no branch.
+  __device__ __forceinline__ void store_if(bool condition, int row, Split split) const {
+    const float2 terms = {opaque(split.artificial * split.artificial * split.inverse_pivot),
+                          opaque(split.artificial * split.cost)};
+    if (condition && has_ranks()) shared_.splits[row] = split;
+    if (condition && !has_ranks()) shared_.terms[row] = terms;
   }
 
   // Completes the peak's part of `last`. Returns what is to be added to the artificial column's
   // inverse weight, and what is to be subtracted from its cost.
-  __device__ __forceinline__ float2 sum_with_lone(Reduced& last) const {
+  template <int kRanks>
+  __device__ __forceinline__ float2 sum_with_ranks(Reduced& last, const Split* ranks) const {
     const auto each_split = [&](auto visit) {
 #pragma unroll
       for (int first = 0; first < kAllRows; first += 32)
         visit(Split(shared_.splits[first + lane_id()]));
+#pragma unroll
+      for (int first = 0; first < kRanks; first += 32) visit(Split(ranks[first + lane_id()]));
     };
     float peak_squares = 0.f, peak_cost_shift = 0.f, squares = 0.f, cost_shift = 0.f;
 
@@ -163,6 +177,7 @@ class LastColumns {
 
   Shared& shared_;
   const Pattern& pattern_;
+  const bool has_ranks_;
 };
 
 }  // namespace lplb::ipm

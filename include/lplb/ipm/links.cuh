@@ -18,22 +18,25 @@ namespace lplb::ipm {
 
 // The shared memory that Links needs for `size` ranks: the matrix, the couplings and the list.
 LPLB_HOST_DEVICE constexpr int link_bytes(int size, int splits) {
-  return sizeof(float) * size * (size + 4 + splits + 1) + sizeof(uchar2) * size * size / 2;
+  return sizeof(float) * ((size + 1) * (size + 4) + (splits + 1) * size) +
+         sizeof(uchar2) * size * size / 2;
 }
 
-// For up to N ranks. The first kOwners threads own the links. kByQuads says that the solver's lanes
-// read their rows of the matrix four floats at a time, and not two.
-template <class Pattern, int N, int kOwners, bool kByQuads>
+// For up to N ranks. The spare warps' threads own the links. kByQuads says that the solver's
+// lanes read their rows of the matrix four floats at a time, and not two.
+template <class Pattern, int N, bool kByQuads>
 class Links {
   static constexpr int kThreads = Pattern::kThreads;
+  static constexpr int kOwners = kThreads - Pattern::kFirstSpare;
   static constexpr int kStride = N + (kByQuads ? 4 : 2);  // padded to avoid bank conflicts
   static constexpr int kCachedSplits = 4;                 // a byte each, in one register
   static constexpr int kPairs = N * N / 2;
+  static constexpr int kMatrixQuads = ceil_div((N + 1) * kStride, 4);
 
   // The couplings follow this struct: a row of N for each split, and then one row of zeros.
   struct alignas(16) Memory {
-    float matrix[N][kStride];
-    uchar2 links[kPairs];  // two ranks each
+    float matrix[N + 1][kStride];      // the last row and the padding stay zeros
+    alignas(16) uchar2 links[kPairs];  // two ranks each
   };
 
  public:
@@ -43,11 +46,13 @@ class Links {
       : memory_(*static_cast<Memory*>(memory)), shared_(shared), pattern_(pattern) {
     list_links();
 #pragma unroll
-    for (int i = 0; i < N * kStride / 4; i += kThreads)
-      if (i + threadIdx.x < N * kStride / 4) static_cast<float4*>(memory)[i + threadIdx.x] = {};
+    for (int i = 0; i < kMatrixQuads; i += kThreads)
+      if (i + threadIdx.x < kMatrixQuads) static_cast<float4*>(memory)[i + threadIdx.x] = {};
     if (threadIdx.x < N) couplings(pattern.splits)[threadIdx.x] = 0.f;
   }
 
+  // This and sum() are for the owners alone.
+  //
   // Most threads own one link at most, and most links have few splits. Such a link is cached in
   // registers. Unused bytes of the cache name the row of zeros, so that sum() needs no test.
   __device__ __forceinline__ void find_own() {
@@ -73,6 +78,7 @@ class Links {
 
   // Writes the matrix's entries for this thread's links: the cached one, and then any others.
   __device__ __forceinline__ void sum() const {
+    if (first_owned() >= link_count_) return;
     if (has_cached_link_)
       sum_link(cached_link_, [&](auto visit) {
 #pragma unroll
@@ -87,18 +93,11 @@ class Links {
   }
 
  private:
-  // Links are dealt out from the last owner downwards, since the first threads sum the ranks' rows
-  // in the same phase.
-  __device__ __forceinline__ int first_owned() const {
-    return threadIdx.x < kOwners ? kOwners - 1 - threadIdx.x : link_count_;
-  }
+  // The last warp gets its links last, since it also reduces the last two columns.
+  __device__ __forceinline__ int first_owned() const { return threadIdx.x - Pattern::kFirstSpare; }
 
   __device__ __forceinline__ float* couplings(int split) const {
     return reinterpret_cast<float*>(&memory_ + 1) + split * N;
-  }
-
-  __device__ __forceinline__ uint32_t common_splits(uchar2 link, int word) const {
-    return shared_.splits_of_rank[word][link.x] & shared_.splits_of_rank[word][link.y];
   }
 
   // Tests each pair of ranks for a common split. With the ranks on a ring, each is paired with the
@@ -112,11 +111,8 @@ class Links {
     uint32_t linked = 0;  // a bit for each of this thread's jobs
 #pragma unroll(min(+kRounds, 4))
     for (int round = 0; round < kRounds; ++round) {
-      uint32_t common = 0;
-#pragma unroll
-      for (int w = 0; w < Pattern::kSplitWords; ++w)
-        common |= common_splits(pair_of(job_in(round)), w);
-      linked |= (common != 0 && job_in(round) < kPairs - N / 2) << round;
+      const uchar2 pair = pair_of(job_in(round));
+      linked |= (shared_.share_a_split(pair.x, pair.y) && job_in(round) < kPairs - N / 2) << round;
     }
     if (!linked) return;
     int at = atomicAdd(&shared_.link_count, kRounds == 1 ? 1 : __popc(linked));
@@ -129,7 +125,8 @@ class Links {
   __device__ __forceinline__ void each_common_split(uchar2 link, Visit visit) const {
     uint32_t common[Pattern::kSplitWords];
 #pragma unroll
-    for (int w = 0; w < Pattern::kSplitWords; ++w) common[w] = common_splits(link, w);
+    for (int w = 0; w < Pattern::kSplitWords; ++w)
+      common[w] = shared_.splits_of_rank[w][link.x] & shared_.splits_of_rank[w][link.y];
 #pragma unroll
     for (int w = 0; w < Pattern::kSplitWords; ++w)
 #pragma unroll 1

@@ -38,10 +38,11 @@ struct SparseMemory {
   float products[Pattern::kMaxEntries];  // each non-zero times its x, for the residual
 
   // Double-buffered, since phase 4 writes the new steps while other threads still read the old.
-  Step steps[2][Pattern::kColumns + 1];
+  Step steps[2][Pattern::kFirstSpare + 1];
 
   // The reduced system, by rank: its last two columns, its right-hand side and its solution y.
-  alignas(16) float peak[kRanks], artificial[kRanks], rhs[kRanks], solution[kRanks];
+  // SparseRanks reads one more unknown, as padding.
+  alignas(16) float peak[kRanks], artificial[kRanks], rhs[kRanks], solution[kRanks + 1];
   alignas(16) float2 last_products[kRanks];  // y times the rank's entries in the last two columns
   float last_x[2];                           // the peak and the artificial variable
 
@@ -49,7 +50,7 @@ struct SparseMemory {
   dense::PairShared<kRanks> solver;
   typename Pattern::Shared pattern;
 
-  // Links takes the memory from here on, as much as its ranks and splits need.
+  // The ranks' solver and then Links take the memory from here on, as much as they need.
   __device__ __forceinline__ void* end() { return this + 1; }
 
   // Zeros all that may be read as padding. Every thread of the block calls. It has no barrier.

@@ -48,6 +48,8 @@ class SparsePattern {
   static constexpr int kThreads = kBlockThreads, kRows = NC, kColumns = NV, kMaxRanks = kMostRanks;
   static constexpr int kSplitWords = min(+kRowWords, 4);  // so there are at most 128 splits
   static constexpr bool kFindsLoneRanks = NC > kFewRanks;
+  // The warps from this thread on are "spare": they hold neither a column nor a row.
+  static constexpr int kFirstSpare = round_up(max(NC, NV), kWarpSize);
   static_assert(NC <= kThreads && NV <= kThreads && kMaxRanks <= 256);
 
   // A row's entries are padded with zeros to whole chunks, so that a chunk can be read with no test
@@ -83,6 +85,14 @@ class SparsePattern {
     int needed_splits;  // the least number of them that must be
     int entry_count;    // allocated so far
     int link_count;     // for Links
+
+    __device__ __forceinline__ bool share_a_split(int rank, int other_rank) const {
+      uint32_t common = 0;
+#pragma unroll
+      for (int w = 0; w < kSplitWords; ++w)
+        common |= splits_of_rank[w][rank] & splits_of_rank[w][other_rank];
+      return common != 0;
+    }
   };
 
   struct Column {

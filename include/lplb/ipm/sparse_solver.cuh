@@ -1,13 +1,16 @@
 // Solves one problem on one block, if its A has the pattern of a balancing LP.
 //
-// The reduced system of SparseSystem lives in registers, so its size must be a constant. It is
-// compiled for several sizes. This class finds the pattern, and runs the smallest size that holds
-// the ranks. All threads see the same pattern, so all take the same branch.
+// The solvers of SparseSystem's reduced system keep their data in registers, so its size must be a
+// constant. It is compiled for several sizes. This class finds the pattern, takes the smallest size
+// that holds the ranks, and chooses the solver. All threads see the same pattern, so all take the
+// same branch.
 #pragma once
 
 #include "lplb/common/launch.cuh"
 #include "lplb/ipm/affine_scaling.cuh"
+#include "lplb/ipm/dense_ranks.cuh"
 #include "lplb/ipm/sparse_pattern.cuh"
+#include "lplb/ipm/sparse_ranks.cuh"
 #include "lplb/ipm/sparse_system.cuh"
 
 namespace lplb::ipm {
@@ -26,10 +29,21 @@ template <int kThreads, int NC, int NV>
 class SparseSolver {
   using Pattern = SparsePattern<kThreads, NC, NV, min(NC, +kMostSparseRanks)>;
 
+  // For fewer ranks, finding their order costs more than it saves. The small kernels also lack the
+  // part of LastColumns that takes ranks.
+  template <int N>
+  static constexpr bool kTriesSparseRanks = N >= 64 && Pattern::kFindsLoneRanks;
+
+  template <int N>
+  LPLB_HOST_DEVICE static constexpr int bytes_for(int splits) {
+    int bytes = sizeof(SparseMemory<Pattern>) + link_bytes(N, splits);
+    if constexpr (kTriesSparseRanks<N>) bytes += SparseRanks<Pattern, N>::kBytes;
+    return bytes;
+  }
+
  public:
   static constexpr int kMostBytes =
-      sizeof(SparseMemory<Pattern>) +
-      link_bytes(Pattern::kMaxRanks, min(NC, 32 * Pattern::kSplitWords));
+      bytes_for<Pattern::kMaxRanks>(min(NC, 32 * Pattern::kSplitWords));
 
   // Every thread of the block calls. Returns false if A does not have the pattern, or needs more
   // than `bytes`. The caller must then pass a barrier before it puts the memory to other use.
@@ -64,20 +78,34 @@ class SparseSolver {
   template <int N>
   __device__ __forceinline__ bool solve_as(const Pattern& pattern, const Problem<float>& problem,
                                            Reductions<kThreads>& reductions, int bytes) {
-    if (bytes < kMostBytes && sizeof(memory_) + link_bytes(N, pattern.splits) > bytes) return false;
+    if (bytes < kMostBytes && bytes_for<N>(pattern.splits) > bytes) return false;
+    if constexpr (kTriesSparseRanks<N>) {
+      const int rounds = SparseRanks<Pattern, N>::analyze(memory_, pattern.ranks);
+      if (rounds == 0)  // in this order, the compiler puts the usual case first
+        iterate<N, DenseRanks<Pattern, N>>(pattern, problem, reductions);
+      else
+        iterate<N, SparseRanks<Pattern, N>>(pattern, problem, reductions, rounds);
+    } else {
+      iterate<N, DenseRanks<Pattern, N>>(pattern, problem, reductions);
+    }
+    return true;
+  }
+
+  // `arguments` are for the Solver's constructor.
+  template <int N, class Solver>
+  __device__ __forceinline__ void iterate(const Pattern& pattern, const Problem<float>& problem,
+                                          Reductions<kThreads>& reductions, auto... arguments) {
     const auto run = [&]<Role kRole>() {
-      SparseSystem<Pattern, N, kRole> system(memory_, pattern, problem);
+      const Solver solver(memory_, arguments...);
+      SparseSystem<Pattern, N, Solver, kRole> system(memory_, pattern, problem, solver);
       affine_scaling(system, problem, reductions);
     };
-    // The solver's warps get a role of their own if none of them owns a column or a row.
-    constexpr int kFirstSolver = RankSolver<Pattern, N>::kFirst;
-    if constexpr (kFirstSolver < max(NC, NV))
+    if constexpr (Solver::kFirst < Pattern::kFirstSpare)
       run.template operator()<Role::kBoth>();
-    else if (32 * warp_id() < kFirstSolver)
+    else if (kWarpSize * warp_id() < Pattern::kFirstSpare)
       run.template operator()<Role::kColumns>();
     else
-      run.template operator()<Role::kRanks>();
-    return true;
+      run.template operator()<Role::kSpare>();
   }
 
   SparseMemory<Pattern> memory_;

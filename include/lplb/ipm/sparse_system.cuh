@@ -4,7 +4,7 @@
 // It solves the normal equations by block elimination. Leave the last two columns aside, which
 // last_columns.cuh handles. Then no two splits share a column, so the splits' block of the normal
 // matrix is diagonal, and they can all be eliminated at once. What remains is the Schur complement:
-// a small dense system with a row for each rank, here called the reduced system.
+// a small system with a row for each rank, here called the reduced system.
 //
 // Each column is first divided by its value in its split. Let it then have the weight q (its x^2),
 // the value a in its rank, and the cost c. With sums over the columns of one split:
@@ -19,18 +19,20 @@
 //
 // Thread t owns column t and row t. A step has four phases, with a block's barrier between them:
 //   1. Each column computes its split's sums, and writes its own share of its rank's row.
-//   2. Each rank's row adds up those shares. Other threads compute the entries off the diagonal
+//   2. Each rank's row adds up those shares. The spare warps compute the entries off the diagonal
 //      (links.cuh), and the last warp reduces the last two columns (last_columns.cuh).
-//   3. The last warps solve the reduced system (pair_elimination.cuh).
+//   3. The last warps solve the reduced system (dense_ranks.cuh or sparse_ranks.cuh).
 //   4. Each column finds its entry of d by back substitution, and publishes it.
 //
-// A column needs the new x of all its split's columns in phase 1. It computes those itself, from
-// what they published in phase 4 and from the step's length. So between two steps, the barrier in
-// affine_scaling()'s reduction is enough.
+// A column needs the new x of all its split's columns in phase 1. It computes those itself, in
+// advance(), from what they published in phase 4 and from the step's length. So between two steps,
+// the barrier in affine_scaling()'s reduction is enough.
 //
 // Invariant: no phase reads shared memory that another thread writes in that phase, except within
 // the solver of phase 3, which has a barrier of its own.
 #pragma once
+
+#include <cuda/std/utility>
 
 #include "lplb/ipm/last_columns.cuh"
 #include "lplb/ipm/links.cuh"
@@ -38,38 +40,35 @@
 
 namespace lplb::ipm {
 
-// How many warps solve the reduced system. One warp needs no barrier, but several share the
-// arithmetic. These numbers were the fastest on an H100.
-LPLB_HOST_DEVICE constexpr int solver_warps_for(int ranks) {
-  return ranks <= 16 ? 1 : ranks <= 32 ? 2 : ranks <= 64 ? 4 : 8;
-}
+// What a warp does. The spare warps, which own no column, run an instance of SparseSystem that is
+// compiled without the columns' work, and the others one without theirs. So neither runs out of
+// registers. Both pass the same barriers, through meet_block(). Only if the solver needs more than
+// the spare warps do all run one instance.
+enum class Role { kColumns, kSpare, kBoth };
 
-template <class Pattern, int N>
-using RankSolver =
-    dense::PairElimination<N, solver_warps_for(N), Pattern::kThreads, Pattern::kMaxRanks>;
-
-// What a warp does. If the block has enough warps, those of RankSolver own no column. They then run
-// an instance of SparseSystem that is compiled without the columns' work, which leaves all their
-// registers to the reduced system. Both instances pass the same barriers, through meet_block().
-enum class Role { kColumns, kRanks, kBoth };
-
-template <class Pattern, int N, Role kRole>
+// A Solver of the reduced system has:
+//   kFirst, kThreads  its threads, which are the last of the block, and their Barrier
+//   kBytes            the shared memory that it takes from SparseMemory::end() on
+//   kSumsLastColumns  whether it reduces the last two columns itself, in place of phase 2
+//   solve()           phase 3, which writes y to SparseMemory::solution
+//   last_products()   for whole warps in phase 4: the products of y with the two reduced columns
+template <class Pattern, int N, class Solver, Role kRole>
 class SparseSystem {
   using Shared = SparseMemory<Pattern>;
   using Copy = typename Shared::Copy;
   static constexpr int kThreads = Pattern::kThreads, kChunk = Pattern::kChunk;
-  using Solver = RankSolver<Pattern, N>;
 
  public:
   // Every thread of the block calls, and passes one barrier.
   __device__ __forceinline__ SparseSystem(Shared& shared, const Pattern& pattern,
-                                          const Problem<float>& problem)
+                                          const Problem<float>& problem, const Solver& solver)
       : shared_(shared),
         pattern_(pattern),
+        solver_(solver),
         nv_(problem.nv),
         warp_(warp_id()),
-        links_(shared.end(), shared.pattern, pattern),
-        last_(shared.last, pattern) {
+        links_(static_cast<char*>(shared.end()) + Solver::kBytes, shared.pattern, pattern),
+        last_(shared.last, pattern, /*gets_ranks=*/Solver::kSumsLastColumns) {
     const auto& column = pattern.column;
     const float scale = quick_reciprocal(column.in_split);
     own_ = {.in_rank = column.in_rank * scale,
@@ -77,51 +76,58 @@ class SparseSystem {
             .rank = max(column.rank, 0),  // without a rank, in_rank is 0, so any number serves
             .step_index = int(threadIdx.x + 1)};
     if (column.split >= 0) shared_.entries[column.split_entry].copy = own_;
-    publish({.from = column.in_split, .step = 0.f});  // x = 1
+    if (!is_spare()) publish(steps_, {.from = column.in_split, .step = 0.f});  // x = 1
     if (pattern.row.rank >= 0) shared_.peak[pattern.row.rank] = pattern.row.peak;
-    if constexpr (Solver::kThreads > 32) Solver::Barrier::prepare();
+    if constexpr (Solver::kThreads > kWarpSize) Solver::Barrier::prepare();
     meet_block();
-    if constexpr (kRole == Role::kRanks) return;
-    links_.find_own();
+    if (is_spare()) links_.find_own();
 #pragma unroll
     for (int k = 0; k < kChunk; ++k)
       first_copies_[k] = shared_.entries[column.copies.begin + k].copy;
+    advance(0.f);
   }
 
   // It never refines: its sums are arranged so that nothing large cancels.
-  __device__ __forceinline__ float step(float x, float length, bool /*refine*/) {
-    const bool has_columns = kRole != Role::kRanks && 32 * warp_ < nv_;
-    const float scaled_x = x * pattern_.column.in_split;
-    length_ = length;
-
+  __device__ __forceinline__ float step(float x, bool /*refine*/) {
     // Phase 1: eliminate the splits.
-    const float inverse_pivot = has_columns ? eliminate_split() : 0.f;
+    const float inverse_pivot = is_spare() ? 0.f : eliminate_split();
     meet_block();
 
     // Phase 2: assemble the reduced system.
-    if constexpr (kRole != Role::kRanks) {
-      if (pattern_.row.rank >= 0) sum_rank();
-      links_.sum();
-    }
-    if (is_warp_from(kThreads - 32)) last_.sum(weight_of(nv_ - 1), weight_of(nv_));
+    if (!is_spare() && pattern_.row.rank >= 0) sum_rank();
+    if (!Solver::kSumsLastColumns && is_warp_from(kThreads - kWarpSize)) last_.sum(last_weights());
+    if (is_spare()) links_.sum();
     meet_block();
 
     // Phase 3: solve it.
-    if (is_warp_from(Solver::kFirst)) solve_ranks();
+    if (is_warp_from(Solver::kFirst)) solver_.solve(links_.matrix(), last_, last_weights(), warp_);
     meet_block();
 
     // Phase 4: substitute back.
-    const float step = has_columns ? scaled_x * reduced_cost(inverse_pivot) : 0.f;
-    buffer_ ^= 1;
-    if (has_columns) publish({.from = scaled_x, .step = step});
+    float step = 0.f;
+    if (!is_spare()) {
+      const float scaled_x = x * pattern_.column.in_split;
+      step = scaled_x * reduced_cost(inverse_pivot);
+      publish(next_steps_, {.from = scaled_x, .step = step});
+    }
+    cuda::std::swap(steps_, next_steps_);
     return step;
+  }
+
+  // The next step's weights are loaded here, so that the loads overlap with finding the length.
+  __device__ __forceinline__ void advance(float length) {
+    length_ = length;
+    if constexpr (kRole != Role::kSpare)
+#pragma unroll
+      for (int k = 0; k < kChunk; ++k)
+        first_weights_[k] = opaque(weight_of(first_copies_[k].step_index));
   }
 
   // This thread's row of A x - b. The columns write their terms, and the rows add them up.
   __device__ __forceinline__ float residual(float x) {
     const auto& column = pattern_.column;
     const auto& row = pattern_.row;
-    if constexpr (kRole == Role::kRanks) {
+    if constexpr (kRole == Role::kSpare) {
       meet_block();
       return 0.f;
     }
@@ -130,7 +136,9 @@ class SparseSystem {
     if (const unsigned index = threadIdx.x - (nv_ - 2); index < 2) shared_.last_x[index] = x;
     meet_block();
     float sum = row.peak * shared_.last_x[0] + row.artificial * shared_.last_x[1] - row.rhs;
-    each_in_row([&](int at) { sum += shared_.products[at]; });
+    // Opaque, or the addresses would take up registers during all steps.
+    each_in_row({opaque(row.entries.begin), row.entries.end},
+                [&](int at) { sum += shared_.products[at]; });
     return sum;
   }
 
@@ -139,13 +147,13 @@ class SparseSystem {
 
   // Whether this warp starts at `first_thread` or later. The role often settles it at compile time.
   __device__ __forceinline__ bool is_warp_from(int first_thread) const {
-    if (kRole == Role::kRanks && first_thread == Solver::kFirst) return true;
-    return kRole != Role::kColumns && 32 * warp_ >= first_thread;
+    if (kRole == Role::kSpare && first_thread == Pattern::kFirstSpare) return true;
+    return kRole != Role::kColumns && kWarpSize * warp_ >= first_thread;
   }
+  __device__ __forceinline__ bool is_spare() const { return is_warp_from(Pattern::kFirstSpare); }
 
-  __device__ __forceinline__ void publish(Step step) {
-    own_step_ = step;
-    if (threadIdx.x < nv_) shared_.steps[buffer_][threadIdx.x + 1] = step;
+  __device__ __forceinline__ void publish(Step* steps, Step step) {
+    steps[own_.step_index] = own_step_ = step;
   }
 
   // A column's weight, q, once its last step is taken.
@@ -154,7 +162,10 @@ class SparseSystem {
     return x * x;
   }
   __device__ __forceinline__ float weight_of(int step_index) const {
-    return weight_after(shared_.steps[buffer_][step_index]);
+    return weight_after(steps_[step_index]);
+  }
+  __device__ __forceinline__ float2 last_weights() const {
+    return {weight_of(nv_ - 1), weight_of(nv_)};
   }
 
   // Visits a row's entries past the first chunk, a whole chunk at a time, so that the loads
@@ -168,22 +179,26 @@ class SparseSystem {
       for (int k = 0; k < kChunk; ++k) visit(at + k);
   }
 
-  // Visits the entries of this thread's row. Most rows fit two chunks, which are read with no
-  // branch.
+  // Visits a row's entries. Most rows fit two chunks, which are read with no branch.
   template <class Visit>
-  __device__ __forceinline__ void each_in_row(Visit visit) const {
-    const auto [begin, end] = pattern_.row.entries;
-    const int second = begin + kChunk < end ? begin + kChunk : 0;
+  __device__ __forceinline__ void each_in_row(typename Pattern::Range range, Visit visit) const {
+    const auto [begin, end] = range;
+    // Opaque, or each of the second chunk's addresses would be kept in a register of its own.
+    const int second = (begin + kChunk) * opaque(int(begin + kChunk < end));
 #pragma unroll
     for (int k = 0; k < 2 * kChunk; ++k) visit(k < kChunk ? begin + k : second + k - kChunk);
     each_after_first_chunk({begin + kChunk, end}, visit);
   }
 
-  // Calls `visit(copy, weight)` for each column of this column's split, this one included.
+  // These two together call `visit(copy, weight)` for each column of this column's split, this one
+  // included. Most splits have no later copies.
   template <class Visit>
-  __device__ __forceinline__ void each_copy(Visit visit) const {
+  __device__ __forceinline__ void each_first_copy(Visit visit) const {
 #pragma unroll
     for (int k = 0; k < kChunk; ++k) visit(first_copies_[k], first_weights_[k]);
+  }
+  template <class Visit>
+  __device__ __forceinline__ void each_later_copy(Visit visit) const {
     each_after_first_chunk(pattern_.column.copies, [&](int at) {
       const Copy copy = shared_.entries[at].copy;
       visit(copy, weight_of(copy.step_index));
@@ -200,28 +215,30 @@ class SparseSystem {
   // so c - m and the like are computed as weighted sums of differences, which do not cancel.
   __device__ __forceinline__ float eliminate_split() {
     const auto& column = pattern_.column;
-#pragma unroll
-    for (int k = 0; k < kChunk; ++k) first_weights_[k] = weight_of(first_copies_[k].step_index);
     float pivot = ridge();
     float value_excess = ridge() * own_.in_rank;  // becomes p a - sqrt(p) U_r
     float cost_excess = ridge() * own_.cost;      // becomes p (c - m)
     float in_rank_sum = 0.f;                      // becomes sqrt(p) U_r
-    each_copy([&](const Copy& other, float weight) {
+    const auto add = [&](const Copy& other, float weight) {
       const float in_own_rank = other.rank == own_.rank ? other.in_rank : 0.f;
       pivot += weight;
       in_rank_sum += weight * in_own_rank;
       value_excess += weight * (own_.in_rank - in_own_rank);
       cost_excess += weight * (own_.cost - other.cost);
-    });
+    };
+    each_first_copy(add);
+    each_later_copy(add);
     const float inverse_pivot = quick_reciprocal(pivot);
     const float factor = weight_after(own_step_) * own_.in_rank * inverse_pivot;  // q a / p
-    if (column.rank >= 0)
-      shared_.entries[column.rank_entry].share = {.diagonal = factor * value_excess,
-                                                  .rhs = factor * cost_excess,
-                                                  .artificial = factor * column.split_artificial};
-    if (column.first_of_link) links_.couple(in_rank_sum * dense::quick_inverse_root(pivot));
-    if (column.first_of_split)
-      last_.add_split(inverse_pivot, /*mean_cost=*/own_.cost - cost_excess * inverse_pivot);
+
+    // The arithmetic comes before the conditions, so that the stores need no branch.
+    const typename Shared::Share share = {.diagonal = opaque(factor * value_excess),
+                                          .rhs = opaque(factor * cost_excess),
+                                          .artificial = opaque(factor * column.split_artificial)};
+    const float coupling = opaque(in_rank_sum * dense::quick_inverse_root(pivot));
+    last_.add_split(inverse_pivot, /*mean_cost=*/own_.cost - cost_excess * inverse_pivot);
+    if (column.rank >= 0) shared_.entries[column.rank_entry].share = share;
+    if (column.first_of_link) links_.couple(coupling);
     return inverse_pivot;
   }
 
@@ -229,7 +246,7 @@ class SparseSystem {
   __device__ __forceinline__ void sum_rank() {
     const int rank = pattern_.row.rank;
     float diagonal = kRidge<float>, rhs = 0.f, artificial = pattern_.row.artificial;
-    each_in_row([&](int at) {
+    each_in_row(pattern_.row.entries, [&](int at) {
       const auto share = shared_.entries[at].share;
       diagonal += share.diagonal;
       rhs += share.rhs;
@@ -240,47 +257,21 @@ class SparseSystem {
     shared_.artificial[rank] = artificial;
   }
 
-  // Phase 3. The last two columns each add an outer product, as the solver loads the matrix. The
-  // product of two entries is rounded before it is weighted, so that (i, j) equals (j, i) exactly.
-  __device__ __forceinline__ void solve_ranks() {
-    const auto last = last_.reduced();
-    const auto in_row = [&](int i) { return last.in_row(shared_.peak[i], shared_.artificial[i]); };
-    const auto entry = [&](float link, float2 left, float2 right) {
-      return fmaf(last.peak_weight, __fmul_rn(left.x, right.x),
-                  fmaf(last.weight, __fmul_rn(left.y, right.y), link));
-    };
-    const auto entries = [&](int i, int j) -> float2 {
-      const auto two = [&](const float* from) { return reinterpret_cast<const float2&>(from[j]); };
-      const float2 links = two(links_.matrix()[i]);
-      const float2 peak = two(shared_.peak), artificial = two(shared_.artificial);
-      return {entry(links.x, in_row(i), last.in_row(peak.x, artificial.x)),
-              entry(links.y, in_row(i), last.in_row(peak.y, artificial.y))};
-    };
-    const auto diagonal_and_rhs = [&](int i) -> float2 {
-      const float2 mine = in_row(i);
-      return {entry(links_.matrix()[i][i], mine, mine),
-              shared_.rhs[i] + last.peak_weight * last.peak_cost * mine.x +
-                  last.weight * last.cost * mine.y};
-    };
-    Solver(shared_.solver, warp_).solve(entries, diagonal_and_rhs, [&](int i, float y) {
-      const float2 mine = in_row(i);
-      shared_.solution[i] = y;
-      shared_.last_products[i] = {mine.x * y, mine.y * y};
-    });
-  }
-
   // Phase 4: c - A^T y for this thread's scaled column. The split's own unknown is the weighted
   // mean of c - a y over its columns, plus a term from the last two columns. It is never formed,
-  // but subtracted term by term, as in phase 1. Whole warps must call, since sum_of_pairs()
-  // shuffles.
+  // but subtracted term by term, as in phase 1. Whole warps must call.
   __device__ __forceinline__ float reduced_cost(float inverse_pivot) const {
     const float* y = shared_.solution;
-    const auto last = last_.solved(sum_of_pairs<N>(shared_.last_products));
     const float mine = fmaf(-own_.in_rank, y[own_.rank], own_.cost);
     float sum = ridge() * mine;
-    each_copy([&](const Copy& other, float weight) {
+    const auto add = [&](const Copy& other, float weight) {
       sum += weight * (mine - fmaf(-other.in_rank, y[other.rank], other.cost));
-    });
+    };
+    // No load can move past a shuffle or a loop, so all that are sure to be needed come first.
+    each_first_copy(add);
+    const auto reduced = last_.reduced();
+    const auto last = last_.solved(reduced, solver_.last_products());
+    each_later_copy(add);
     if (threadIdx.x == nv_ - 2) return last.peak_cost;
     if (threadIdx.x == nv_ - 1) return last.artificial_cost;
     return (sum - last.in_own_split) * inverse_pivot;
@@ -288,17 +279,17 @@ class SparseSystem {
 
   Shared& shared_;
   const Pattern& pattern_;
+  const Solver& solver_;
   const int nv_, warp_;
-  // The last warp owns no link, since it reduces the last two columns in the same phase.
-  static constexpr int kLinkOwners = kRole == Role::kBoth ? kThreads - 32 : Solver::kFirst;
-  Links<Pattern, N, kLinkOwners, /*kByQuads=*/Solver::kThreads == 32> links_;
+  Links<Pattern, N, /*kByQuads=*/Solver::kThreads == kWarpSize> links_;
   const LastColumns<Pattern> last_;
   Copy own_;
   Copy first_copies_[kChunk];    // the first chunk of this column's split, cached in registers
   float first_weights_[kChunk];  // their weights in this step
   float length_;                 // of the last step
   Step own_step_;
-  int buffer_ = 0;  // which of the two arrays of steps is the latest
+  Step* steps_ = shared_.steps[0];  // the latest
+  Step* next_steps_ = shared_.steps[1];
 };
 
 }  // namespace lplb::ipm
