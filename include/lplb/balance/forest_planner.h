@@ -18,7 +18,8 @@
 // which is Newton's method for the largest ratio: here, of tiles to the ranks that must hold them.
 // Each amount of tiles carries its slope, the number of full ranks that it has overflowed from. If
 // a rank must keep more than the limit, then the limit must rise by at least its excess divided
-// among it and those ranks. A cycle that holds too much gives such a bound too.
+// among it and those ranks. Likewise, if T tiles fit only on a cycle's ranks and on the full ranks
+// that overflow into those, R ranks in all, then the limit must be at least T / R.
 //
 // Invariant: an edge passes on no more than it must in any plan within the limit. So the limit
 // never exceeds the least peak, and the first limit that is met is optimal.
@@ -115,7 +116,9 @@ class ForestPlanner {
     for (int iteration = 0; iteration < kIterationsPerCheck; ++iteration) {
       own_edges.each([&](int at, EdgeState& own) {
         Amount& inflow = own.inflow;
-        if (iteration == 0)  // Follow the slope to the new limit, which keeps the invariant.
+        // At a new limit, each counted rank takes at most `rise` more, so the invariant still
+        // holds.
+        if (iteration == 0)
           inflow.tiles -= min<uint64_t>(inflow.tiles, uint64_t(rise) * inflow.ranks);
         else
           inflow = inflow_[2 * own.edge.rank() + 1 - iteration % 2];
@@ -133,9 +136,9 @@ class ForestPlanner {
     }
   }
 
-  // Sums, for each cycle, the ranks of its splits and the full ranks that overflow into those, with
-  // all the tiles that only these ranks can hold. Each child edge adds its rank's fixed tiles plus
-  // inflow minus outflow. What flows round the cycle cancels, so only the sum has a meaning.
+  // Sums each cycle's T and R in `on_cycle_`. Each child edge adds its rank's fixed tiles plus
+  // inflow minus outflow. What flows round the cycle cancels, so only the sum has a meaning. The
+  // last iteration read its inflow from buffer 0, so it is that buffer's outflows that cancel.
   template <class Team>
   LPLB_HOST_DEVICE void add_to_cycle(const Team& team, EdgeState& own, uint32_t limit) const {
     if (!own.is_child || own.cycle < 0) return;

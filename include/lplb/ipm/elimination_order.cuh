@@ -25,6 +25,7 @@ namespace lplb::ipm {
 template <int N, int kMostRounds, int kMostEntries>
 class EliminationOrder {
   using Set = RankSet<N>;
+  static_assert(N < 256, "an Entry holds the numbers up to N in a byte");
 
  public:
   // An entry of the factor L below its diagonal. A pivot with no neighbours has one all the same,
@@ -131,7 +132,7 @@ class EliminationOrder {
     return has_bit ? lower | ~with_bit : lower & ~with_bit;
   }
 
-  // The ranks that win a tie against this thread's.
+  // The ranks that win a tie against this thread's. The highest bit counts least, so it is first.
   __device__ __forceinline__ static Set winners_of_ties() {
     constexpr int kLaneBits = 5;
     constexpr uint32_t kLanesWithBit[kLaneBits] = {0xaaaaaaaa, 0xcccccccc, 0xf0f0f0f0, 0xff00ff00,

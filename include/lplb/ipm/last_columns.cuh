@@ -56,7 +56,7 @@ class LastColumns {
 
   // What follows for the two columns from the ranks' solution.
   struct Solved {
-    float peak_cost, artificial_cost;  // their reduced costs, c - A^T y
+    float of_peak, of_artificial;  // their reduced costs, c - A^T y
     float in_own_split;  // what they add to the right-hand side of the calling column's split
   };
 
@@ -120,13 +120,13 @@ class LastColumns {
     const float peak_rest = last.peak_cost - products.x, rest = last.cost - products.y;
     const float2 own = last.in_row(pattern_.column.split_peak, pattern_.column.split_artificial);
     if constexpr (!kMayHaveRanks)
-      return {.peak_cost = peak_rest,
-              .artificial_cost = last.weight_ratio * rest,
+      return {.of_peak = peak_rest,
+              .of_artificial = last.weight_ratio * rest,
               .in_own_split = own.y * last.weight * rest};
-    return {.peak_cost =
-                last.peak_weight_ratio * fmaf(-last.off_diagonal, last.weight * rest, peak_rest),
-            .artificial_cost = last.weight_ratio * rest,
-            .in_own_split = own.x * last.peak_weight * peak_rest + own.y * last.weight * rest};
+    return {
+        .of_peak = last.peak_weight_ratio * fmaf(-last.off_diagonal, last.weight * rest, peak_rest),
+        .of_artificial = last.weight_ratio * rest,
+        .in_own_split = own.x * last.peak_weight * peak_rest + own.y * last.weight * rest};
   }
 
  private:

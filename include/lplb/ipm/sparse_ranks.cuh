@@ -2,8 +2,8 @@
 //
 // The ranks' graph is usually close to a forest, so a few rounds eliminate all of them, many ranks
 // side by side in each (elimination_order.cuh). The two dense columns are left for last: they and
-// the right-hand side are carried along as three more columns. A rank that has been eliminated is
-// then to them just what a split is, and last_columns.cuh treats it as one.
+// the right-hand side are carried along as three more columns. last_columns.cuh then treats each
+// eliminated rank as a split with a pivot of 1.
 //
 // The factorization is left-looking. With K the ranks' matrix, the round of pivot k computes
 //
@@ -34,6 +34,7 @@ class SparseRanks {
   using Eliminated = typename LastColumns<Pattern>::Split;
   // With more rounds, DenseRanks is faster on an H100.
   static constexpr int kMostRounds = N <= 64 ? 9 : 24;
+  static_assert(Pattern::kFindsLoneRanks, "otherwise LastColumns takes no ranks");
   static_assert(N % kWarpSize == 0, "LastColumns reads the ranks a whole warp at a time");
 
  public:
@@ -43,7 +44,8 @@ class SparseRanks {
   using Barrier = PartBarrier<kBarrierName, kThreads>;
 
   struct Shared {
-    // Each rank's three further columns, divided by sqrt(p). Those past the last rank are zeros.
+    // Each rank's three further columns, divided by sqrt(p), with the right-hand side as `cost`.
+    // Those past the last rank are zeros.
     Eliminated eliminated[N + 1];
     EliminationOrder<N, kMostRounds, /*kMostEntries=*/kThreads> order;
   };
@@ -78,7 +80,7 @@ class SparseRanks {
                                         float2 last_weights, int warp) const {
     const int k = pivot_, j = later_rank_;
     const float diagonal = matrix[k][k];
-    float entry = matrix[j][k], root = 0.f;
+    float entry = matrix[j][k], inverse_root = 0.f;
     float peak = system_.peak[k], artificial = system_.artificial[k], rhs = system_.rhs[k];
 
     // Factor, and substitute forward.
@@ -96,11 +98,11 @@ class SparseRanks {
             artificial = fmaf(-own, other.artificial, artificial);
             rhs = fmaf(-own, other.cost, rhs);
           });
-        root = root_of(pivot, diagonal);
-        peak *= root;
-        artificial *= root;
-        rhs *= root;
-        if (j < N) matrix[k][j] = entry * root;
+        inverse_root = inverse_root_of(pivot, diagonal);
+        peak *= inverse_root;
+        artificial *= inverse_root;
+        rhs *= inverse_root;
+        if (j < N) matrix[k][j] = entry * inverse_root;
         if (is_first_) shared_.eliminated[k] = {peak, artificial, /*inverse_pivot=*/1.f, rhs};
       }
       Barrier::sync();
@@ -118,7 +120,7 @@ class SparseRanks {
     for (int round = rounds_ - 1;; --round) {
       if (round == own_round_ && is_first_) {
         later_.each([&](int i) { rhs = fmaf(-matrix[k][i], system_.solution[i], rhs); });
-        system_.solution[k] = rhs * root;
+        system_.solution[k] = rhs * inverse_root;
       }
       if (round == 0) break;
       Barrier::sync();
@@ -132,7 +134,7 @@ class SparseRanks {
   // 1 / sqrt(p). Without the dense columns, the last pivot of a group of connected ranks is only
   // the weight of their slacks, and can drown in rounding. The peak's column then decides their
   // unknowns. So the pivot is not dropped as in pivot.h, but raised to the size of that rounding.
-  __device__ __forceinline__ static float root_of(float pivot, float diagonal) {
+  __device__ __forceinline__ static float inverse_root_of(float pivot, float diagonal) {
     const float floor = fmaxf(dense::kPivotTolerance<float> * diagonal, kRidge<float>);
     return dense::quick_inverse_root(fmaxf(pivot, floor));
   }

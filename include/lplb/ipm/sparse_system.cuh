@@ -6,16 +6,17 @@
 // matrix is diagonal, and they can all be eliminated at once. What remains is the Schur complement:
 // a small system with a row for each rank, here called the reduced system.
 //
-// Each column is first divided by its value in its split. Let it then have the weight q (its x^2),
-// the value a in its rank, and the cost c. With sums over the columns of one split:
+// Each column is first divided by its value in its split, and its x is multiplied by that. Let it
+// then have the weight q = x^2, the value a in its rank, and the cost c. With sums over the columns
+// of one split:
 //
 //   pivot      p   = ridge + sum q
 //   mean cost  m   = sum q c / p
 //   coupling   U_r = sum q a / sqrt(p)       over its columns in rank r
 //
 // The split adds  sum q a^2 - U_r^2  to the diagonal of rank r,  sum q a (c - m)  to the right-hand
-// side of rank r, and  -U_r U_s  to the entry of the ranks r and s. Those two sums are also over
-// its columns in rank r.
+// side of rank r, and  -U_r U_s  to the entry of the ranks r and s. If it has the value u in the
+// artificial column, it adds  -sum q a u / p  to rank r's. These sums are over its columns in r.
 //
 // Thread t owns column t and row t. A step has four phases, with a block's barrier between them:
 //   1. Each column computes its split's sums, and writes its own share of its rank's row.
@@ -59,7 +60,8 @@ class SparseSystem {
   static constexpr int kThreads = Pattern::kThreads, kChunk = Pattern::kChunk;
 
  public:
-  // Every thread of the block calls, and passes one barrier.
+  // Every thread of the block calls, and passes one barrier. SparseMemory::clear() and then
+  // SparsePattern::find() must have run.
   __device__ __forceinline__ SparseSystem(Shared& shared, const Pattern& pattern,
                                           const Problem<float>& problem, const Solver& solver)
       : shared_(shared),
@@ -164,6 +166,7 @@ class SparseSystem {
   __device__ __forceinline__ float weight_of(int step_index) const {
     return weight_after(steps_[step_index]);
   }
+  // A column's step index is its number plus 1.
   __device__ __forceinline__ float2 last_weights() const {
     return {weight_of(nv_ - 1), weight_of(nv_)};
   }
@@ -272,8 +275,8 @@ class SparseSystem {
     const auto reduced = last_.reduced();
     const auto last = last_.solved(reduced, solver_.last_products());
     each_later_copy(add);
-    if (threadIdx.x == nv_ - 2) return last.peak_cost;
-    if (threadIdx.x == nv_ - 1) return last.artificial_cost;
+    if (threadIdx.x == nv_ - 2) return last.of_peak;
+    if (threadIdx.x == nv_ - 1) return last.of_artificial;
     return (sum - last.in_own_split) * inverse_pivot;
   }
 

@@ -11,7 +11,8 @@
 //   [A -I]^T dy + dz - damping (dv + growth v) = (eta + growth) dual residual,
 //   dual * dslack + slack * ddual = target - (1 + 2 growth) slack * dual.
 //
-// `damping` is a primal regularization. It is 0 unless a variable is far from all of its bounds.
+// dz is the change of the lower bound's dual less that of the upper one's. `damping` is a primal
+// regularization. It is 0 unless a variable is far from all of its bounds.
 // Eliminating dz leaves dv = weight ([A -I]^T dy - pull). With sums over a variable's bounds, a
 // sign of 1 for a lower bound and -1 for an upper one, and no growth:
 //
@@ -20,7 +21,11 @@
 //
 // The first equation then becomes the normal equations for dy. They are linear in `growth`, so they
 // are solved once without it and once for one unit of it. The embedding's last equation, that kappa
-// equals the duality gap, is then one linear equation for the growth.
+// equals the duality gap, is then one linear equation for the growth. With dv and dy as they are
+// without growth, and with tau times kappa as one more product:
+//
+//   gap_per_growth * growth = sum of targets - (1 - eta) sum of products
+//                             + (dual residual - damping v) . dv - primal residual . dy.
 #pragma once
 
 #include "lplb/lp/state.h"
@@ -40,20 +45,23 @@ class Newton {
         scratch_(state.scratch) {}
 
   // For a dual residual that has stalled: along a nearly flat edge, damping holds it up.
-  LPLB_HOST_DEVICE void damp_less() { damping_ = max(damping_ / 4, +kLeastDamping); }
+  LPLB_HOST_DEVICE void damp_less() {
+    least_curvature_ = max(least_curvature_ / 4, +kLeastDamping);
+  }
 
   // Factors the normal equations of the point. Returns how many pivots were dropped.
   LPLB_HOST_DEVICE int factor(T pivot_tolerance) {
     const T mu = point_.mu();
     // Towards a certificate the other weights fall with tau, and their cap must follow.
     const T towards_certificate = point_.kappa * reciprocal(point_.tau);
-    const T damping = damping_ * min(max(towards_certificate, T(1)), +kMostExtraDamping);
+    const T least_curvature =
+        least_curvature_ * min(max(towards_certificate, T(1)), +kMostExtraDamping);
     team_.each(program_.size, [&](int j) {
       Coordinate<T>& at = point_.at[j];
       T curvature = 0;
       at.each_side([&](auto side, int, T) { curvature += side.dual * reciprocal(side.slack); });
       const T per_size = reciprocal(fabs(at.value) + 1);
-      const T least = max(kFreeCurvature * mu * per_size * per_size, damping);
+      const T least = max(kFreeCurvature * mu * per_size * per_size, least_curvature);
       const bool is_fixed = program_.variables[j].is_fixed();
       direction_.of[j].damping = is_fixed ? 0 : max(least - curvature, T(0));
       weights_[j] = is_fixed ? 0 : reciprocal(max(curvature, least));
@@ -166,8 +174,9 @@ class Newton {
       const T per_growth = change.value_per_growth += weights_[j] * column.second;
       gap += gap_of(at, change);
       gap_per_growth += change.damping * (at.value + per_growth) * (at.value + per_growth);
-      // In this mix the products' parts cancel, which leaves the change that removes the residuals.
-      // It keeps each product, so a dual falls by the share by which its slack grows.
+      // The predictor lowers each product by itself, and a unit of growth by twice that. So this
+      // mix only removes the residuals. It keeps each product, so a dual falls by the share by
+      // which its slack grows.
       const T to_feasible = 2 * change.value - per_growth;
       at.each_side([&](auto side, int, T sign) {
         slacks_lost += -sign * to_feasible > (1 - kWellInside) * side.slack;
@@ -278,7 +287,7 @@ class Newton {
   const Direction<T>& direction_;
   T* const weights_;
   const Scratch<T>& scratch_;
-  T damping_ = kDamping;
+  T least_curvature_ = kDamping;
   bool has_primal_interior_ = false, has_dual_interior_ = false;
 };
 

@@ -12,7 +12,8 @@
 //      (phase 1). Then they reduce the cost (phase 2).
 //
 // Rounding the data to float can break ties and make equations inconsistent. To undo that, the
-// method may move a cost or a bound of the scaled program, by at most kSlightChange of its size.
+// method may move a cost or a bound of the scaled program, by at most kSlightChange times the sum
+// of its size and the program's small_cost or small_value.
 //
 // scaled_program.h defines the variables v and the logicals. The "noise" of a number is the bound
 // on its rounding error that basis_inverse.h computes with it.
@@ -105,7 +106,8 @@ class Simplex {
   }
 
   // A pivot on an entry that was 0 before the data were rounded would make the duals huge. If the
-  // entry is real, the step violates a bound. Phase 1 mends that, or else the next attempt.
+  // entry is real, the step violates a bound. Phase 1 mends that. Later attempts use this only
+  // while they push the superbasics.
   LPLB_HOST_DEVICE void count_float_rounding_as_noise() {
     team_.each(program_.rows, [&](int i) { rows_[i].edge_noise *= kEpsilon<float> / kRounding; });
     team_.sync();
@@ -186,7 +188,8 @@ class Simplex {
                    [&](int i) -> T& { return rows_[i].value_noise; });
   }
 
-  // Returns the sign of the entering variable's change at which the cost falls, or else 0.
+  // Fills the rows' edges. Returns the sign of the entering variable's change at which the cost
+  // falls, or else 0. It may move that variable's cost, to restore a tie.
   LPLB_HOST_DEVICE T find_edge(int entering, Phase phase) {
     inverse_.solve([&](int j) { return T(j == entering); },
                    [&](int i) -> T& { return rows_[i].edge; },
@@ -346,12 +349,12 @@ class Simplex {
     });
     if (team_.any(is_large)) return false;
     // If two rows nearly agree, their difference is small, and y cancels it with tiny multiples of
-    // other rows. So a tiny entry of y is the sign of such rows, which is called delicate.
+    // other rows. So a tiny entry of y is the sign of such rows.
     team_.maxima(largest_y);
-    bool is_delicate = false;
+    bool has_tiny_entry = false;
     team_.each(program_.rows,
-               [&](int i) { is_delicate |= Proofs::is_nearly_zero({y_[i], largest_y}); });
-    const T share = team_.any(is_delicate) ? kDelicateRounding : tolerances_.data_rounding;
+               [&](int i) { has_tiny_entry |= Proofs::is_nearly_zero({y_[i], largest_y}); });
+    const T share = team_.any(has_tiny_entry) ? kDelicateRounding : tolerances_.data_rounding;
     Proofs proofs(team_, normal_, state_,
                   tolerances_.finishes_float ? kEpsilon<float> : Proofs::kOwnRounding);
     // Entries of y up to `cut` are taken as 0; with_cuts() tries several such thresholds.
