@@ -179,8 +179,10 @@ class EliminationOrder {
     return count <= kMostEntries;
   }
 
-  Set with_degree_bit_[kDegreeBits];  // the ranks whose degree has this bit
-  Set pivots_;                        // of this round
+  // The compiler widens loads to 16 bytes. Were these not aligned to that, racecheck would see a
+  // race on the bytes that such a load discards.
+  alignas(16) Set with_degree_bit_[kDegreeBits];  // the ranks whose degree has this bit
+  alignas(16) Set pivots_;                        // of this round
   alignas(16) int entries_in_round_[kMostRounds];
 };
 
