@@ -21,6 +21,9 @@
 // among it and those ranks. Likewise, if T tiles fit only on a cycle's ranks and on the full ranks
 // that overflow into those, R ranks in all, then the limit must be at least T / R.
 //
+// Each rank is checked against the limit by its child edge, and a root, which has none, by its
+// parent edges. A child may pass on more than it received, but then its rank fails that check.
+//
 // Invariant: an edge passes on no more than it must in any plan within the limit. So the limit
 // never exceeds the least peak, and the first limit that is met is optimal.
 //
@@ -139,6 +142,8 @@ class ForestPlanner {
   // Sums each cycle's T and R in `on_cycle_`. Each child edge adds its rank's fixed tiles plus
   // inflow minus outflow. What flows round the cycle cancels, so only the sum has a meaning. The
   // last iteration read its inflow from buffer 0, so it is that buffer's outflows that cancel.
+  // The full ranks that overflow into the cycle hold `limit` tiles each, which count in T. A single
+  // term may wrap round, but the sum does not.
   template <class Team>
   LPLB_HOST_DEVICE void add_to_cycle(const Team& team, EdgeState& own, uint32_t limit) const {
     if (!own.is_child || own.cycle < 0) return;

@@ -25,7 +25,13 @@
 // without growth, and with tau times kappa as one more product:
 //
 //   gap_per_growth * growth = sum of targets - (1 - eta) sum of products
-//                             + (dual residual - damping v) . dv - primal residual . dy.
+//                             + (dual residual - damping v) . dv - primal residual . dy,
+//   gap_per_growth = tau kappa + sum damping (v + w)^2 + sum dual / slack (slack + sign w)^2,
+//
+// where w is the dv of one unit of growth.
+//
+// Invariant: the slacks, their duals, tau and kappa stay above 0. So their changes are kept
+// relative to their sizes, which is also what the ratio test needs.
 #pragma once
 
 #include "lplb/lp/state.h"
@@ -52,7 +58,8 @@ class Newton {
   // Factors the normal equations of the point. Returns how many pivots were dropped.
   LPLB_HOST_DEVICE int factor(T pivot_tolerance) {
     const T mu = point_.mu();
-    // Towards a certificate the other weights fall with tau, and their cap must follow.
+    // Towards a certificate, the weights below the cap fall with tau. The cap must follow, or their
+    // spread would grow.
     const T towards_certificate = point_.kappa * reciprocal(point_.tau);
     const T least_curvature =
         least_curvature_ * min(max(towards_certificate, T(1)), +kMostExtraDamping);
@@ -70,7 +77,8 @@ class Newton {
   }
 
   // Whether steps have come across a feasible point that is well inside all bounds, and across
-  // feasible duals that are well above 0.
+  // feasible duals that are well above 0. This is a by-product of the predictor, for
+  // interior_point.h, and does not affect the steps.
   LPLB_HOST_DEVICE bool has_seen_interior() const {
     return has_primal_interior_ && has_dual_interior_;
   }

@@ -12,8 +12,9 @@
 //      (phase 1). Then they reduce the cost (phase 2).
 //
 // Rounding the data to float can break ties and make equations inconsistent. To undo that, the
-// method may move a cost or a bound of the scaled program, by at most kSlightChange times the sum
-// of its size and the program's small_cost or small_value.
+// method may move a cost or a bound of the scaled program. Each move is at most kSlightChange times
+// the sum of its size and the program's small_cost or small_value. `finishes_float` (optimality.h)
+// says that the solve is in double, on data that were given in float.
 //
 // scaled_program.h defines the variables v and the logicals. The "noise" of a number is the bound
 // on its rounding error that basis_inverse.h computes with it.
@@ -105,9 +106,9 @@ class Simplex {
     }
   }
 
-  // A pivot on an entry that was 0 before the data were rounded would make the duals huge. If the
-  // entry is real, the step violates a bound. Phase 1 mends that. Later attempts use this only
-  // while they push the superbasics.
+  // Widens the noise of the edge's entries to a float's rounding, so that the ratio test ignores
+  // entries that were 0 before the data were rounded. A pivot on one would make the duals huge. If
+  // such an entry is real, the step violates a bound, and phase 1 mends that.
   LPLB_HOST_DEVICE void count_float_rounding_as_noise() {
     team_.each(program_.rows, [&](int i) { rows_[i].edge_noise *= kEpsilon<float> / kRounding; });
     team_.sync();
@@ -335,9 +336,13 @@ class Simplex {
     return is_degenerate;
   }
 
-  // In phase 1, after find_reduced_costs(): whether y shows that the violations are only the
-  // rounding of the caller's data. Pivots that chased those would end at a far and meaningless
-  // vertex.
+  // In phase 1, after find_reduced_costs(): whether the violations are only the rounding of the
+  // caller's data. Pivots that chased those would end at a far and meaningless vertex.
+  //
+  // y combines the rows as in Farkas's lemma. If the infeasibility that it shows is within a small
+  // share of its terms, rounding is to blame. Rows that nearly agree call for more caution, in two
+  // degrees. If y only involves such rows, the share is smaller. If the combination's value also
+  // depends on their tiny difference in some column (`is_delicate`), the answer is no.
   LPLB_HOST_DEVICE bool violations_are_rounding() {
     bool is_large = false;
     T largest_y = 0;
