@@ -27,7 +27,7 @@ constexpr int kMaxPlannerThreads = 1024;
 
 // The size of a block: one thread for each slot if possible, and at least PlanningTeam.
 inline int threads_for(const Shape& shape) {
-  return min(max(round_up(shape.slots, 32), +kPlanningThreads), +kMaxPlannerThreads);
+  return min(max(round_up(shape.slots, kWarpSize), +kPlanningThreads), +kMaxPlannerThreads);
 }
 
 template <bool kFills>
@@ -58,7 +58,7 @@ class BlockPlanner : public Planner {
     const int first = min<int>(threadIdx.x, slots - 1);
     const int64_t first_given = setup_.phy2log[first];
     const int first_indexed = indexed[first];
-    ReversedBlockTeam().each(stored ? copies.bytes() / kCopyBytes : 0, [&](int i) {
+    BlockTeam().each_from_the_end(stored ? copies.bytes() / kCopyBytes : 0, [&](int i) {
       __pipeline_memcpy_async(copies.memory() + i * kCopyBytes, stored + i * kCopyBytes,
                               kCopyBytes);
     });
@@ -87,7 +87,7 @@ class BlockPlanner : public Planner {
       __syncthreads();
       builder.add_edges(block);
     }
-    plan.add_unsplit(ReversedBlockTeam(), copies);
+    plan.add_unsplit(block, copies);
     __syncthreads();
   }
 
@@ -111,9 +111,9 @@ class BlockPlanner : public Planner {
       if (!Incidence::fits(sizes)) return run_flow(ListGraph(team, copies, plan, flow_.queues));
       if (warp_id() != 0) return;
       // A set of more than 32 vertices or splits needs two words.
-      if (sizes.linked > 32)
+      if (sizes.linked > kWarpSize)
         run_flow(WarpGraph<2, 2>(copies, plan, flow_.incidence));
-      else if (sizes.splits > 32)
+      else if (sizes.splits > kWarpSize)
         run_flow(WarpGraph<1, 2>(copies, plan, flow_.incidence));
       else
         run_flow(WarpGraph<1, 1>(copies, plan, flow_.incidence));
@@ -132,7 +132,7 @@ class BlockPlanner : public Planner {
     LPLB_HOST_DEVICE NoPlacer(Arena&, const Setup&, const Copies&, const Plan&) {}
   };
   using OptionalPlacer = std::conditional_t<kFills, Placer, NoPlacer>;
-  static_assert(Placer::kMaxAttempts == kPlanningThreads / 32, "each attempt has a warp");
+  static_assert(Placer::kMaxAttempts == kPlanningThreads / kWarpSize, "each attempt has a warp");
 
   // A plan uses only one of the two Graphs, so WarpGraph's tables overlap ListGraph's queues.
   struct FlowMemory {

@@ -84,7 +84,8 @@ struct Copies {
   };
 
   // The words of `split_experts`, and of that and `linked_ranks` together.
-  static constexpr int kSplitWords = kMaxExperts / 32, kSetWords = kSplitWords + kMaxRanks / 32;
+  static constexpr int kSplitWords = kMaxExperts / kWordBits,
+                       kSetWords = kSplitWords + kMaxRanks / kWordBits;
 
   LPLB_HOST_DEVICE Copies(Arena& arena, const Shape& shape)
       : shape(shape),
@@ -149,7 +150,7 @@ struct Copies {
 
  private:
   LPLB_HOST_DEVICE static bool contains(const uint32_t* set, unsigned index) {
-    return set[index / 32] >> index % 32 & 1;
+    return set[index / kWordBits] >> index % kWordBits & 1;
   }
 };
 
@@ -159,7 +160,7 @@ class CopiesBuilder {
  public:
   LPLB_HOST_DEVICE CopiesBuilder(Arena& arena, const Copies& copies)
       : copies_(copies),
-        rank_words_(ceil_div(copies_.shape.ranks, 32)),
+        rank_words_(ceil_div(copies_.shape.ranks, kWordBits)),
         holders_(arena.take<uint32_t>(copies_.shape.experts * rank_words_)),
         first_edge_(arena.take<uint16_t>(copies_.shape.experts)) {}
 
@@ -255,7 +256,7 @@ class CopiesBuilder {
 
   template <class Team>
   LPLB_HOST_DEVICE static void insert(const Team& team, uint32_t* set, unsigned index) {
-    team.set_bits(set[index / 32], 1u << index % 32);
+    team.set_bits(set[index / kWordBits], 1u << index % kWordBits);
   }
   LPLB_HOST_DEVICE static int count_bits(const uint32_t* set, int words) {
     int count = 0;
@@ -264,7 +265,8 @@ class CopiesBuilder {
     return count;
   }
   LPLB_HOST_DEVICE static int count_below(const uint32_t* set, unsigned index) {
-    return count_bits(set, index / 32) + popcount(set[index / 32] & ~(~0u << index % 32));
+    return count_bits(set, index / kWordBits) +
+           popcount(set[index / kWordBits] & ~(~0u << index % kWordBits));
   }
 
   const Copies copies_;

@@ -83,7 +83,7 @@ __global__ __launch_bounds__(kThreads) void count_kernel(
                               });
 
   // The first block computes the checksum.
-  if (32 * warp_id() < hashed_slots) {
+  if (kWarpSize * warp_id() < hashed_slots) {
     uint32_t checksum = 0;
 #pragma unroll 1
     for (int slot = threadIdx.x; slot < hashed_slots;) {

@@ -88,7 +88,7 @@ class BlockDispatcher {
       });
     if (writes_traffic()) {
       block.each(shape_.slots, [&](int slot) { assigner_.write_sent(counts(), slot); });
-      ReversedBlockTeam().each(shape_.slots, [&](int i) { assigner_.write_received(i); });
+      block.each_from_the_end(shape_.slots, [&](int i) { assigner_.write_received(i); });
     }
     Cluster::wait();  // at the second cluster barrier
   }
@@ -198,7 +198,8 @@ cudaError_t launch_dispatch(const DispatchArguments& arguments, const Device& de
                          .experts = Divisor(experts)};
 
   // Use as many routing warps as shared memory has counters for.
-  LaidOut<DispatchParams> params{{arguments, sum_jobs, /*routing_warps=*/kRoutingThreads / 32}};
+  LaidOut<DispatchParams> params{
+      {arguments, sum_jobs, /*routing_warps=*/kRoutingThreads / kWarpSize}};
   int& routing_warps = params.arguments.routing_warps;
   size_t bytes = params.lay_out<BlockDispatcher<kFills>>();
   while (!device.fits(bytes) && routing_warps > 1) {
@@ -206,13 +207,14 @@ cudaError_t launch_dispatch(const DispatchArguments& arguments, const Device& de
     bytes = params.lay_out<BlockDispatcher<kFills>>();
   }
 
-  // Share out the picks. In one round, each routing warp of a block takes 32 of them.
+  // Share out the picks. In one round, each routing warp of a block takes one for each lane.
   constexpr int kMaxRoundsForOneBlock = 4;  // up to this, a cluster saves no time
-  const int64_t picks = arguments.picks.size(), rounds = ceil_div(picks, 32 * routing_warps);
+  const int64_t picks = arguments.picks.size(), rounds = ceil_div(picks, kWarpSize * routing_warps);
   const int blocks =
       rounds <= kMaxRoundsForOneBlock ? 1 : min<int64_t>(rounds, device.cluster_blocks);
-  params.arguments.chunk_size = 32 * ceil_div(rounds, blocks);
-  if (blocks == 1 && rounds) routing_warps = ceil_div(picks, 32 * rounds);  // no empty chunks
+  params.arguments.chunk_size = kWarpSize * ceil_div(rounds, blocks);
+  // Use no warp whose chunk would be empty.
+  if (blocks == 1 && rounds) routing_warps = ceil_div(picks, kWarpSize * rounds);
   return lplb::launch<dispatch_kernel<kFills>>({.blocks = blocks,
                                                 .threads = kDispatchThreads,
                                                 .shared_bytes = bytes,

@@ -62,7 +62,7 @@ class Ordinals {
   // A routing warp with no chunk calls only sum(), since its instructions would delay the planning
   // warps.
   __device__ __forceinline__ bool has_chunk() const {
-    return unsigned(warp_id() - kPlanningThreads / 32) < unsigned(params_.routing_warps);
+    return unsigned(warp_id() - kPlanningThreads / kWarpSize) < unsigned(params_.routing_warps);
   }
 
   // Makes this warp's histogram of splits. It writes the final slot of each pick that is not of a
@@ -72,15 +72,15 @@ class Ordinals {
                                         int splits) const {
     uint32_t* const counts = counts_of(warp());
 #pragma unroll 1
-    for (int split = lane_id(); split < splits; split += 32) counts[split] = 0;
+    for (int split = lane_id(); split < splits; split += kWarpSize) counts[split] = 0;
     __syncwarp();
     const int64_t end = chunk_end();
     const auto id_at = [&](int64_t at) -> Id { return at < min(end, valid) ? ids[at] : -1; };
     Id next_id = id_at(chunk_begin() + lane_id());
 #pragma unroll 1
-    for (int64_t at = chunk_begin() + lane_id(); at - lane_id() < end; at += 32) {
+    for (int64_t at = chunk_begin() + lane_id(); at - lane_id() < end; at += kWarpSize) {
       const Expert expert = copies.look_up(next_id, params_.shared_experts);
-      next_id = id_at(at + 32);  // This load overlaps the rest of the round.
+      next_id = id_at(at + kWarpSize);  // This load overlaps the rest of the round.
       const int split = expert.split();
       const uint32_t in_earlier_rounds = split >= 0 ? counts[split] : 0;
       const uint32_t same_split = __match_any_sync(kFullWarp, split);
@@ -123,11 +123,11 @@ class Ordinals {
   __device__ __forceinline__ LoadedPicks load(const Copies& copies, const Id* ids,
                                               int64_t offset) const {
     const int64_t at = chunk_begin() + offset + lane_id();
-    const int left = min(chunk_end() - at, int64_t(32 * LoadedPicks::kSize));
+    const int left = min(chunk_end() - at, int64_t(kWarpSize * LoadedPicks::kSize));
     int pending[LoadedPicks::kSize], experts[LoadedPicks::kSize];
     each_loaded([&](int k) {
-      pending[k] = 32 * k < left ? output<Id>()[at + 32 * k] : 0;
-      experts[k] = 32 * k < left ? ids[at + 32 * k] : 0;
+      pending[k] = kWarpSize * k < left ? output<Id>()[at + kWarpSize * k] : 0;
+      experts[k] = kWarpSize * k < left ? ids[at + kWarpSize * k] : 0;
     });
     LoadedPicks picks;
     const uint32_t* const counts = counts_of(warp());
@@ -149,9 +149,9 @@ class Ordinals {
       Id* const slots = output<Id>() + chunk_begin() + offset + lane_id();
       each_loaded([&](int k) {
         if (picks.splits[k] >= 0)
-          slots[32 * k] = assigner.slot_of(picks.splits[k], picks.ordinals[k]);
+          slots[kWarpSize * k] = assigner.slot_of(picks.splits[k], picks.ordinals[k]);
       });
-      offset += 32 * LoadedPicks::kSize;
+      offset += kWarpSize * LoadedPicks::kSize;
       if (offset >= params_.chunk_size) return;
       picks = load(copies, ids, offset);
     }
@@ -161,7 +161,9 @@ class Ordinals {
   // A final slot is at least -1, so this value and all below it can encode ordinals.
   static constexpr int kPending = -2;
 
-  __device__ __forceinline__ static int warp() { return unsigned(RoutingTeam::member()) / 32; }
+  __device__ __forceinline__ static int warp() {
+    return unsigned(RoutingTeam::member()) / kWarpSize;
+  }
   __device__ __forceinline__ int64_t chunk_begin() const {
     return (blockIdx.x * params_.routing_warps + warp()) * params_.chunk_size;
   }
@@ -183,7 +185,7 @@ class Ordinals {
     constexpr int kInShortChunk = 2;
 #pragma unroll
     for (int k = 0; k < kInShortChunk; ++k) visit(k);
-    if (params_.chunk_size <= 32 * kInShortChunk) return;
+    if (params_.chunk_size <= kWarpSize * kInShortChunk) return;
 #pragma unroll
     for (int k = kInShortChunk; k < LoadedPicks::kSize; ++k) visit(k);
   }

@@ -65,7 +65,7 @@ struct Plan {
   template <class Team>
   LPLB_HOST_DEVICE void add_unsplit(const Team& team, const Copies& copies) const {
     uint32_t high = 0, low = 0;
-    team.each(copies.shape.experts, [&](int expert) {
+    team.each_from_the_end(copies.shape.experts, [&](int expert) {
       const uint32_t count = total(expert), tiles = tile.ceil(count);
       if (!copies.is_split(expert)) {
         const int slot = copies.experts[expert].slot(), rank = copies.shape.rank_of(slot);

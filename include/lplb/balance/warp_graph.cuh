@@ -25,7 +25,7 @@ struct Incidence {
   static constexpr int kMaxSize = 64;  // splits, and vertices: a set must fit into a uint64_t
 
   struct alignas(8) Set {
-    uint32_t words[kMaxSize / 32];
+    uint32_t words[kMaxSize / kWordBits];
   };
   // The fields of a Push that all pushes by one split have in common.
   struct alignas(8) Target {
@@ -60,8 +60,8 @@ struct Incidence {
       const Edge edge = copies.edges[at];
       const unsigned split = edge.split(), vertex = copies.vertex_of[edge.rank()];
       tables->edges[split][vertex] = edge;
-      atomicOr(&sets->vertices_of[split].words[vertex / 32], 1u << vertex % 32);
-      atomicOr(&sets->splits_of[vertex].words[split / 32], 1u << split % 32);
+      atomicOr(&sets->vertices_of[split].words[vertex / kWordBits], 1u << vertex % kWordBits);
+      atomicOr(&sets->splits_of[vertex].words[split / kWordBits], 1u << split % kWordBits);
     });
   }
 
@@ -79,7 +79,7 @@ struct WarpSets {
   }
   // For an empty set this gives the last item, so the result is always a valid index.
   __device__ __forceinline__ static int first_or_last(Set set) {
-    return first(set) & (32 * kWords - 1);
+    return first(set) & (kWarpSize * kWords - 1);
   }
 
   template <class Visit>
@@ -92,7 +92,7 @@ struct WarpSets {
   template <class Test>
   __device__ __forceinline__ static Set ballot(Test test) {
     Set set = 0;
-    each_word([&](int w) { set |= Set(__ballot_sync(kFullWarp, test(w))) << 32 * w; });
+    each_word([&](int w) { set |= Set(__ballot_sync(kFullWarp, test(w))) << kWarpSize * w; });
     return set;
   }
 };
@@ -214,7 +214,7 @@ class WarpGraph {
   static constexpr int kCachedEdges = kCachedEdgesPerLane / kVertexWords;  // of each vertex
 
   // The vertex or split that this lane owns in word w.
-  __device__ __forceinline__ static int item(int w) { return lane_id() + 32 * w; }
+  __device__ __forceinline__ static int item(int w) { return lane_id() + kWarpSize * w; }
 
   __device__ __forceinline__ Edge edge_of(int split, int w) const {
     return tables_.edges[split][item(w)];

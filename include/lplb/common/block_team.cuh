@@ -11,6 +11,7 @@
 // The teams share this interface, though each has only the part that its users need:
 //
 //     each(count, visit)    calls visit(i) for each i below count, on one member; no barrier
+//     each_from_the_end()   the same, but index 0 goes to the last member
 //     sync()                a barrier
 //     any(mine)             a barrier that returns whether any member passed true
 //     sums(mine...)         a barrier that replaces each argument by its sum over the members
@@ -79,6 +80,14 @@ class BlockTeam : public Atomics {
     for (int i = threadIdx.x; i < count; i += blockDim.x) visit(i);
   }
 
+  // As each(), but from the last member down. A short loop of each kind then falls to different
+  // warps, and both run at the same time.
+  template <class Visit>
+  __device__ __forceinline__ void each_from_the_end(int count, Visit visit) const {
+#pragma unroll 1
+    for (int i = blockDim.x - 1 - threadIdx.x; i < count; i += blockDim.x) visit(i);
+  }
+
   __device__ __forceinline__ bool is_first() const { return threadIdx.x == 0; }
 
   __device__ __forceinline__ void sync() const { __syncthreads(); }
@@ -109,16 +118,6 @@ class BlockTeam : public Atomics {
   static constexpr int kMaxWarps = 32;  // a block has at most 1024 threads
 
   uint64_t* partial_ = nullptr;  // for each warp, its result for each value
-};
-
-// A whole block whose loops start at the last thread. A short loop of this team and a short loop of
-// BlockTeam then fall to different warps, and run at the same time.
-struct ReversedBlockTeam : Atomics {
-  template <class Visit>
-  __device__ __forceinline__ void each(int count, Visit visit) const {
-#pragma unroll 1
-    for (int i = blockDim.x - 1 - threadIdx.x; i < count; i += blockDim.x) visit(i);
-  }
 };
 
 // One warp. It needs no scratch, and its sums() and maxima() are for 32-bit integers.
@@ -245,8 +244,6 @@ struct PartOfBlock : Atomics, PartBarrier<kBarrier, kThreads> {
     for (int i = member(); i < count; i += kThreads) visit(i);
   }
 
-  // As each(), but from the last member down. A short loop of each kind then falls to different
-  // warps, and both run at the same time.
   template <class Visit>
   __device__ __forceinline__ void each_from_the_end(int count, Visit visit) const {
 #pragma unroll 1

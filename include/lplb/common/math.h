@@ -37,6 +37,8 @@ using cuda::ceil_div, cuda::round_up;
 using cuda::std::bit_width, cuda::std::popcount;
 using cuda::std::fabs, cuda::std::isfinite, cuda::std::max, cuda::std::min;
 
+constexpr int kWordBits = 32;  // in each uint32_t of a bit set
+
 template <class T>
 inline constexpr T kEpsilon = std::numeric_limits<T>::epsilon();
 

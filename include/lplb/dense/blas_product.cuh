@@ -94,7 +94,7 @@ class BlasPatch {
   }
 
   static constexpr bool kIsDouble = sizeof(T) == 8;
-  static constexpr int kWarps = kThreads / 32, kSums = kRows * kColumns / 32;
+  static constexpr int kWarps = kThreads / kWarpSize, kSums = kRows * kColumns / kWarpSize;
 
   // Left to itself, cuBLASDx would spread each warp over the whole product, so we name the
   // instruction and its grid. On sm_90, the older 8 x 8 x 4 has half the rate of 16 x 8 x 4.
@@ -107,7 +107,8 @@ class BlasPatch {
 #endif
   // cuBLASDx deals the rows to the warps round-robin, in spans of kSpan. In float, a span has one
   // piece for each of the lanes that share a column.
-  static constexpr int kSpan = kIsDouble ? 8 : kRows, kLanesAcross = 32 * kPieceSize<T> / kSpan;
+  static constexpr int kSpan = kIsDouble ? 8 : kRows,
+                       kLanesAcross = kWarpSize * kPieceSize<T> / kSpan;
   using Grid = cute::conditional_t<
       kIsDouble, cublasdx::experimental::Tile<DoubleMma, 1, kWarps>,
       cublasdx::experimental::Tile<cute::UniversalFMA<T>, kLanesAcross, kThreads / kLanesAcross>>;
@@ -212,7 +213,7 @@ class BlasProduct {
   }
 
  private:
-  static constexpr int kPatchColumns = kTile * kTile / (kThreads / 32) / kPatchRows;
+  static constexpr int kPatchColumns = kTile * kTile / (kThreads / kWarpSize) / kPatchRows;
   static_assert(kTile % kPatchRows == 0 && kTile % kPatchColumns == 0);
 
   // Columns for one call of cuBLASDx. With more, large tiles of doubles overflow 128 registers.

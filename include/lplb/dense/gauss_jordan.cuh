@@ -19,14 +19,14 @@ namespace lplb::dense {
 
 template <int kMaxSize>
 struct GaussJordanShared {
-  static constexpr int kWarps = ceil_div(kMaxSize, kPanel);  // that the block needs
-  static constexpr int kMaxRows = ceil_div(kMaxSize, 32);    // that one lane holds
+  static constexpr int kWarps = ceil_div(kMaxSize, kPanel);       // that the block needs
+  static constexpr int kMaxRows = ceil_div(kMaxSize, kWarpSize);  // that one lane holds
 
   // Until the end, this passes the right-hand side from each panel's warp to the next. It is zero
   // from n to the next multiple of 32.
-  alignas(16) float solution[32 * kMaxRows];
-  alignas(16) float columns[2][kPanel][32 * kMaxRows];
-  float inverse_root[32 * kMaxRows];
+  alignas(16) float solution[kWarpSize * kMaxRows];
+  alignas(16) float columns[2][kPanel][kWarpSize * kMaxRows];
+  float inverse_root[kWarpSize * kMaxRows];
   PivotBlock pivots;
 };
 
@@ -90,7 +90,7 @@ class GaussJordan {
   // The row that this lane holds in panel_[r]. The rows are rotated, so that a warp's own pivots
   // are always in panel_[0], in the 8 lanes from first_lane() on.
   __device__ __forceinline__ int row(int r) const {
-    return lane_id() + 32 * ((r + unsigned(warp_) / 4) % kRows);
+    return lane_id() + kWarpSize * ((r + unsigned(warp_) / 4) % kRows);
   }
   __device__ __forceinline__ int first_lane() const { return kPanel * (warp_ & 3); }
 

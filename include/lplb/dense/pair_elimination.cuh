@@ -43,8 +43,8 @@ struct PairShared {
     float scale;
   };
 
-  Row rows[2][round_up(kMaxSize, 32)];
-  alignas(16) float2 factors[2][round_up(kMaxSize, 32)];  // the two v of the step before
+  Row rows[2][round_up(kMaxSize, kWarpSize)];
+  alignas(16) float2 factors[2][round_up(kMaxSize, kWarpSize)];  // the two v of the step before
 };
 
 // For a system of N rows. It runs on the last kWarps warps before thread kEnd.
@@ -53,8 +53,8 @@ class PairElimination {
   using Row = typename PairShared<kMaxSize>::Row;
 
  public:
-  static constexpr int kThreads = 32 * kWarps, kFirst = kEnd - kThreads;
-  static constexpr int kRows = ceil_div(N, 32), kPairs = N / 2 / kWarps;  // of one thread
+  static constexpr int kThreads = kWarpSize * kWarps, kFirst = kEnd - kThreads;
+  static constexpr int kRows = ceil_div(N, kWarpSize), kPairs = N / 2 / kWarps;  // of one thread
 
   static constexpr int kBarrierName = 1;  // 0 is the whole block's
   using Barrier = PartBarrier<kBarrierName, kThreads>;
@@ -62,7 +62,7 @@ class PairElimination {
 
   // `warp` is the warp's number in the block. A barrier must come between two solves on `shared`.
   __device__ __forceinline__ PairElimination(PairShared<kMaxSize>& shared, int warp)
-      : shared_(shared), warp_(kWarps == 1 ? 0 : unsigned(warp - kFirst / 32) % kWarps) {}
+      : shared_(shared), warp_(kWarps == 1 ? 0 : unsigned(warp - kFirst / kWarpSize) % kWarps) {}
 
   // `entries(i, j)` gives the entries (i, j) and (i, j + 1), which must be symmetric to the bit.
   // `diagonal_and_rhs(i)` gives the entry (i, i) and the right-hand side. The first warp calls
@@ -142,7 +142,7 @@ class PairElimination {
   template <class Visit>
   __device__ __forceinline__ static void each_row(Visit visit) {
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) visit(r, lane_id() + 32 * r);
+    for (int r = 0; r < kRows; ++r) visit(r, lane_id() + kWarpSize * r);
   }
 
   // The first column of one of this warp's pairs.
@@ -198,7 +198,7 @@ class PairElimination {
   }
 
   __device__ __forceinline__ static void sync() {
-    if constexpr (kThreads == 32)
+    if constexpr (kThreads == kWarpSize)
       __syncwarp();
     else
       Barrier::sync();

@@ -1,6 +1,6 @@
 // Solves the reduced system of SparseSystem as a dense one, by pair_elimination.cuh.
 //
-// The two dense columns are reduced before it starts (last_columns.cuh). Each then adds an outer
+// The two dense columns are updated before it starts (last_columns.cuh). Each then adds an outer
 // product to the ranks' matrix, as that is loaded into registers.
 //
 // Invariant: the product of two entries is rounded before it is weighted, so that (i, j) equals
@@ -28,7 +28,7 @@ class DenseRanks {
   template <class Matrix>
   __device__ __forceinline__ void solve(const Matrix& matrix, const LastColumns<Pattern>& columns,
                                         float2 /*last_weights*/, int warp) const {
-    const auto last = columns.reduced();
+    const auto last = columns.updated();
     const auto in_row = [&](int i) { return last.in_row(shared_.peak[i], shared_.artificial[i]); };
     const auto entry = [&](float link, float2 left, float2 right) {
       return fmaf(last.peak_weight, __fmul_rn(left.x, right.x),

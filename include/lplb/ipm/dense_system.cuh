@@ -19,7 +19,7 @@ namespace lplb::ipm {
 template <int kThreads, int NC, int NV>
 class DenseSystem {
   using SolverShared = dense::GaussJordanShared<NC>;
-  static constexpr int kWarps = kThreads / 32;
+  static constexpr int kWarps = kThreads / kWarpSize;
   static_assert(NC % 8 == 0 && NV <= kThreads && SolverShared::kWarps <= kWarps);
 
  public:
@@ -36,22 +36,23 @@ class DenseSystem {
   // Copies the problem to shared memory. The first barrier of step() makes it visible.
   __device__ __forceinline__ DenseSystem(Shared& shared, const Problem<float>& problem)
       : shared_(shared), nc_(problem.nc), nv_(problem.nv) {
-    constexpr int kRows = ceil_div(NC + 8, kWarps), kChunks = ceil_div(NV, 32);
+    constexpr int kRows = ceil_div(NC + 8, kWarps), kChunks = ceil_div(NV, kWarpSize);
     float values[kRows][kChunks];  // all loads are in flight before the first store
     const float my_b = threadIdx.x < nc_ ? problem.b[threadIdx.x] : 0.f;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const int i = threadIdx.x / 32 + kWarps * r;
+      const int i = threadIdx.x / kWarpSize + kWarps * r;
       const float* row = i < nc_ ? problem.a + i * nv_ : problem.c;
 #pragma unroll
       for (int q = 0; q < kChunks; ++q)
-        values[r][q] = i <= nc_ && lane_id() + 32 * q < nv_ ? row[lane_id() + 32 * q] : 0.f;
+        values[r][q] =
+            i <= nc_ && lane_id() + kWarpSize * q < nv_ ? row[lane_id() + kWarpSize * q] : 0.f;
     }
 #pragma unroll
     for (int r = 0; r < kRows; ++r)
 #pragma unroll
       for (int q = 0; q < kChunks; ++q) {
-        const int i = threadIdx.x / 32 + kWarps * r, j = lane_id() + 32 * q;
+        const int i = threadIdx.x / kWarpSize + kWarps * r, j = lane_id() + kWarpSize * q;
         if (i < NC + 8 && j < NV) shared_.a[i][j] = values[r][q];
       }
     if (threadIdx.x < NC) shared_.b[threadIdx.x] = my_b;

@@ -132,19 +132,21 @@ class EliminationOrder {
     return has_bit ? lower | ~with_bit : lower & ~with_bit;
   }
 
-  // The ranks that win a tie against this thread's. The highest bit counts least, so it is first.
-  __device__ __forceinline__ static Set winners_of_ties() {
+  // The ranks whose number has this bit. Its low bits are the lane, and its high bits the word.
+  __device__ __forceinline__ static Set ranks_with_bit(int bit) {
     constexpr int kLaneBits = 5;
     constexpr uint32_t kLanesWithBit[kLaneBits] = {0xaaaaaaaa, 0xcccccccc, 0xf0f0f0f0, 0xff00ff00,
                                                    0xffff0000};
+    if (bit < kLaneBits) return Set::from_words([&](int) { return kLanesWithBit[bit]; });
+    return Set::from_words([&](int w) { return w >> (bit - kLaneBits) & 1 ? kFullWarp : 0; });
+  }
+
+  // The ranks that win a tie against this thread's. The highest bit counts least, so it is first.
+  __device__ __forceinline__ static Set winners_of_ties() {
     Set lower = {};
 #pragma unroll
-    for (int bit = bit_width(N - 1u) - 1; bit >= 0; --bit) {
-      const Set with_bit = Set::from_words([&](int w) {
-        return bit < kLaneBits ? kLanesWithBit[bit] : kWarpSize * w >> bit & 1 ? kFullWarp : 0;
-      });
-      lower = compare_bit(lower, with_bit, threadIdx.x >> bit & 1);
-    }
+    for (int bit = bit_width(N - 1u) - 1; bit >= 0; --bit)
+      lower = compare_bit(lower, ranks_with_bit(bit), threadIdx.x >> bit & 1);
     return lower;
   }
 

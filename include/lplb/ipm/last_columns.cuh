@@ -20,7 +20,7 @@
 // pass: one split often dwarfs all others, and the usual difference would cancel.
 //
 // In each step, the columns call add_split(), then one warp calls sum(), and then any thread may
-// call reduced() and solved(). The caller puts a barrier between these stages.
+// call updated() and solved(). The caller puts a barrier between these stages.
 #pragma once
 
 #include "lplb/common/reduce.cuh"
@@ -31,12 +31,12 @@ namespace lplb::ipm {
 template <class Pattern>
 class LastColumns {
   static constexpr bool kMayHaveRanks = Pattern::kFindsLoneRanks;
-  static constexpr int kSplits = 32 * Pattern::kSplitWords;
-  static constexpr int kAllRows = kMayHaveRanks ? round_up(Pattern::kRows, 32) : 1;
+  static constexpr int kSplits = Pattern::kMaxSplits;
+  static constexpr int kAllRows = kMayHaveRanks ? round_up(Pattern::kRows, kWarpSize) : 1;
 
  public:
   // The two columns once the splits are eliminated. A name without "peak" is the artificial one's.
-  struct alignas(16) Reduced {
+  struct alignas(16) Updated {
     float weight, cost;
     float weight_ratio;  // the new weight over the old
     float peak_weight, peak_cost, peak_weight_ratio;
@@ -68,7 +68,7 @@ class LastColumns {
   struct Shared {
     alignas(16) float2 terms[kSplits];  // each split's u^2 / p and u m, in the artificial column
     Split splits[kAllRows];             // used instead of `terms` if there are ranks
-    Reduced reduced;
+    Updated updated;
 
     __device__ __forceinline__ void clear() {
       if (threadIdx.x < kSplits) terms[threadIdx.x] = {};
@@ -97,11 +97,11 @@ class LastColumns {
               .cost = mean_cost});
   }
 
-  // Takes the two weights in W, and any kRanks eliminated ranks. Publishes the Reduced columns.
+  // Takes the two weights in W, and any kRanks eliminated ranks. Publishes the Updated columns.
   template <int kRanks = 0>
   __device__ __forceinline__ void sum(float2 weights, const Split* ranks = nullptr) const {
     const auto [peak_weight, weight] = weights;
-    Reduced last{.cost = pattern_.artificial_cost,
+    Updated last{.cost = pattern_.artificial_cost,
                  .peak_weight = peak_weight,
                  .peak_cost = pattern_.peak_cost,
                  .peak_weight_ratio = 1.f};
@@ -110,13 +110,13 @@ class LastColumns {
     last.weight_ratio = quick_reciprocal(fmaf(weight, sums.x, 1.f));
     last.weight = weight * last.weight_ratio;
     last.cost -= sums.y;
-    if (lane_id() == 0) shared_.reduced = last;
+    if (lane_id() == 0) shared_.updated = last;
   }
 
-  __device__ __forceinline__ Reduced reduced() const { return shared_.reduced; }
+  __device__ __forceinline__ Updated updated() const { return shared_.updated; }
 
-  // Back substitution. `products` has the dot product of each reduced column with the ranks' y.
-  __device__ __forceinline__ Solved solved(Reduced last, float2 products) const {
+  // Back substitution. `products` has the dot product of each updated column with the ranks' y.
+  __device__ __forceinline__ Solved solved(Updated last, float2 products) const {
     const float peak_rest = last.peak_cost - products.x, rest = last.cost - products.y;
     const float2 own = last.in_row(pattern_.column.split_peak, pattern_.column.split_artificial);
     if constexpr (!kMayHaveRanks)
@@ -143,13 +143,14 @@ class LastColumns {
   // Completes the peak's part of `last`. Returns what is to be added to the artificial column's
   // inverse weight, and what is to be subtracted from its cost.
   template <int kRanks>
-  __device__ __forceinline__ float2 sum_with_ranks(Reduced& last, const Split* ranks) const {
+  __device__ __forceinline__ float2 sum_with_ranks(Updated& last, const Split* ranks) const {
     const auto each_split = [&](auto visit) {
 #pragma unroll
-      for (int first = 0; first < kAllRows; first += 32)
+      for (int first = 0; first < kAllRows; first += kWarpSize)
         visit(Split(shared_.splits[first + lane_id()]));
 #pragma unroll
-      for (int first = 0; first < kRanks; first += 32) visit(Split(ranks[first + lane_id()]));
+      for (int first = 0; first < kRanks; first += kWarpSize)
+        visit(Split(ranks[first + lane_id()]));
     };
     float peak_squares = 0.f, peak_cost_shift = 0.f, squares = 0.f, cost_shift = 0.f;
 

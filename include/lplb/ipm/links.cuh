@@ -93,7 +93,7 @@ class Links {
   }
 
  private:
-  // The last warp gets its links last, since it also reduces the last two columns.
+  // The last warp gets its links last, since it also updates the last two columns.
   __device__ __forceinline__ int first_owned() const { return threadIdx.x - Pattern::kFirstSpare; }
 
   __device__ __forceinline__ float* couplings(int split) const {
@@ -130,7 +130,7 @@ class Links {
 #pragma unroll
     for (int w = 0; w < Pattern::kSplitWords; ++w)
 #pragma unroll 1
-      for (; common[w]; common[w] &= common[w] - 1) visit(32 * w + __ffs(common[w]) - 1);
+      for (; common[w]; common[w] &= common[w] - 1) visit(kWordBits * w + __ffs(common[w]) - 1);
   }
 
   template <class EachSplit>

@@ -37,7 +37,7 @@ namespace lplb::ipm {
 // Lives in registers: thread t holds `column` t and `row` t. A has at most NC rows and NV columns.
 template <int kBlockThreads, int NC, int NV, int kMostRanks>
 class SparsePattern {
-  static constexpr int kRowWords = ceil_div(NC, 32), kColumnWords = ceil_div(NV, 32);
+  static constexpr int kRowWords = ceil_div(NC, kWordBits), kColumnWords = ceil_div(NV, kWordBits);
   // Up to this many ranks, it is faster to eliminate the lone ones with the others.
   static constexpr int kFewRanks = 64;
   // SparseSystem divides by a column's value in its split, and squares it. Outside of this range,
@@ -46,7 +46,7 @@ class SparsePattern {
 
  public:
   static constexpr int kThreads = kBlockThreads, kRows = NC, kColumns = NV, kMaxRanks = kMostRanks;
-  static constexpr int kSplitWords = min(+kRowWords, 4);  // so there are at most 128 splits
+  static constexpr int kSplitWords = min(+kRowWords, 4), kMaxSplits = kWordBits * kSplitWords;
   static constexpr bool kFindsLoneRanks = NC > kFewRanks;
   // The warps from this thread on are "spare": they hold neither a column nor a row.
   static constexpr int kFirstSpare = round_up(max(NC, NV), kWarpSize);
@@ -76,7 +76,7 @@ class SparsePattern {
 
   struct Shared {
     // Bit sets. The first index is the word of 32 bits.
-    uint32_t rows_of_column[kRowWords][32 * kColumnWords];
+    uint32_t rows_of_column[kRowWords][kWordBits * kColumnWords];
     uint32_t columns_of_row[kColumnWords][NC];
     uint32_t splits_of_rank[kSplitWords][kMaxRanks];
     uint32_t linked_ranks[kRowWords];  // by row
@@ -141,27 +141,29 @@ class SparsePattern {
     // Phase 2: this column has `count` non-zeros, from row `first` to row `last`.
     int count = 0, first = NC, last = 0;
     float first_value = 0.f, last_value = 0.f;
-    if (t < 32 * max(+kRowWords, +kColumnWords)) {
+    if (t < kWordBits * max(+kRowWords, +kColumnWords)) {
 #pragma unroll
       for (int w = 0; w < kRowWords; ++w) {
         const uint32_t rows = t < nv - 2 ? shared.rows_of_column[w][t] : 0;
         count += __popc(rows);
         // An empty word gives -1, which the unsigned minimum and the signed maximum both ignore.
-        first = min<unsigned>(first, 32 * w | (bit_width(rows & -rows) - 1));
-        last = max(last, 32 * w | (bit_width(rows) - 1));
+        first = min<unsigned>(first, kWordBits * w | (bit_width(rows & -rows) - 1));
+        last = max(last, kWordBits * w | (bit_width(rows) - 1));
       }
       if (count) {
         // These loads are not needed before phase 3, so the barrier hides their latency.
         first_value = a(first, t);
         last_value = a(last, t);
-        atomicOr(&shared.columns_of_row[t / 32u][first], 1u << t % 32u);
-        atomicOr(&shared.columns_of_row[t / 32u][last], 1u << t % 32u);
+        const uint32_t word = threadIdx.x / kWordBits, bit = 1u << threadIdx.x % kWordBits;
+        atomicOr(&shared.columns_of_row[word][first], bit);
+        atomicOr(&shared.columns_of_row[word][last], bit);
       }
       // A row with a value for the peak is a rank. Of a column's two rows, the first must be a
       // split and the second a rank.
       atomicMin(&shared.splits, min(row.peak != 0.f ? t : +NC, count == 2 ? last : +NC));
       atomicMax(&shared.needed_splits, count == 2 ? first + 1 : 0);
-      if (kFindsLoneRanks && count == 2) atomicOr(&shared.linked_ranks[last / 32], 1u << last % 32);
+      if (kFindsLoneRanks && count == 2)
+        atomicOr(&shared.linked_ranks[last / kWordBits], 1u << last % kWordBits);
     }
     if (__syncthreads_or(count > 2)) return false;
 
@@ -183,7 +185,8 @@ class SparsePattern {
         column.split = first;
         column.in_split = first_value;
       }
-      if (count == 2) atomicOr(&shared.splits_of_rank[first / 32][column.rank], 1u << first % 32);
+      if (count == 2)
+        atomicOr(&shared.splits_of_rank[first / kWordBits][column.rank], 1u << first % kWordBits);
     }
     const float size = fabsf(column.in_split);
     if (__syncthreads_or(!(kLeastInSplit < size && size < kMostInSplit))) return false;
@@ -204,7 +207,7 @@ class SparsePattern {
       if (t < kMaxRanks) shared.splits_of_rank[w][t] = 0;
     if (t < kRowWords) shared.linked_ranks[t] = 0;
     if (t == 0) {
-      shared.splits = min(nc - 1, 32 * kSplitWords);
+      shared.splits = min(nc - 1, +kMaxSplits);
       shared.needed_splits = shared.link_count = 0;
       shared.entry_count = kFirstFreeEntry;
     }
@@ -215,9 +218,9 @@ class SparsePattern {
                                                         const Problem<float>& problem) {
     const int nc = problem.nc, nv = problem.nv;
 #pragma unroll 1
-    for (int first = 0; first < 4 * kRowWords; first += kThreads / 32) {
-      const int strip = first + threadIdx.x / 32;
-      if (4 * kRowWords % (kThreads / 32) && strip >= 4 * kRowWords) break;
+    for (int first = 0; first < 4 * kRowWords; first += kThreads / kWarpSize) {
+      const int strip = first + threadIdx.x / kWarpSize;
+      if (4 * kRowWords % (kThreads / kWarpSize) && strip >= 4 * kRowWords) break;
       // Indices past the matrix are clamped and not skipped. With a branch, the compiler would wait
       // for each load before it starts the next.
       float values[8][kColumnWords];
@@ -226,7 +229,7 @@ class SparsePattern {
         const unsigned start = min(8 * strip + r, nc - 1) * nv;
 #pragma unroll
         for (int w = 0; w < kColumnWords; ++w)
-          values[r][w] = problem.a[start + min(32 * w + lane_id(), nv - 1)];
+          values[r][w] = problem.a[start + min(kWarpSize * w + lane_id(), nv - 1)];
       }
       const uint32_t real_rows = (1u << min(max(nc - 8 * strip, 0), 8)) - 1;
       uint32_t bits[kColumnWords] = {};
@@ -237,7 +240,7 @@ class SparsePattern {
 #pragma unroll
       for (int w = 0; w < kColumnWords; ++w)
         reinterpret_cast<uint8_t*>(
-            &shared.rows_of_column[strip / 4u][32 * w + lane_id()])[strip % 4u] =
+            &shared.rows_of_column[strip / 4u][kWarpSize * w + lane_id()])[strip % 4u] =
             bits[w] & real_rows;
     }
   }
@@ -254,12 +257,13 @@ class SparsePattern {
   // A row's number among the ranks, or -1 if it is treated as a split.
   __device__ __forceinline__ int rank_of(const Shared& shared, int row) const {
     if (!has_lone_ranks) return max(row - splits, -1);
-    return shared.linked_ranks[row / 32] >> row % 32 & 1 ? linked_before(shared, row) : -1;
+    const bool is_linked = shared.linked_ranks[row / kWordBits] >> row % kWordBits & 1;
+    return is_linked ? linked_before(shared, row) : -1;
   }
 
   // One word of the set of all indices below `index`.
   __device__ __forceinline__ static uint32_t bits_before(int index, int word) {
-    return __funnelshift_lc(~0u, 0u, max(index - 32 * word, 0));
+    return __funnelshift_lc(~0u, 0u, max(index - kWordBits * word, 0));
   }
 
   // Gives this thread's row its range of entries, and publishes it for the row's columns.

@@ -9,15 +9,15 @@
 //
 //   p = K_kk - sum L_km^2        L_jk = (K_jk - sum L_jm L_km) / sqrt(p)
 //
-// where m runs over the earlier pivots that k was a neighbour of. Each L_jk has a thread of its
-// own. The first of a pivot's threads also stores the three further columns, and later finds the
-// rank's unknown by back substitution, which takes the rounds in the opposite order. A barrier of
-// the solver's warps follows each round.
+// where m runs over the earlier pivots that k was a neighbour of. L_jm is 0 unless j was one too.
+// Each L_jk has a thread of its own. The first of a pivot's threads also stores the three further
+// columns, and later finds the rank's unknown by back substitution, which takes the rounds in the
+// opposite order. A barrier of the solver's warps follows each round.
 //
 // L is stored in the ranks' matrix, with L_jk at (k, j). K_jk is read from (j, k), so the fill's
 // zeros there stay zeros for the next step.
 //
-// Invariant: a round reads only what other rounds write, and each sum has a fixed order.
+// Invariant: no round reads what that same round writes, and each sum has a fixed order.
 #pragma once
 
 #include "lplb/common/part_barrier.cuh"
@@ -108,12 +108,12 @@ class SparseRanks {
       Barrier::sync();
     }
 
-    // Solve for the two dense columns.
+    // Solve the two dense columns' 2 x 2 system, and add its solution to each right-hand side.
     if (kWarpSize * (warp + 1) == Pattern::kThreads)
       last.template sum<N>(last_weights, shared_.eliminated);
     Barrier::sync();
-    const auto reduced = last.reduced();
-    rhs = reduced.add_to(rhs, reduced.in_row(peak, artificial));
+    const auto updated = last.updated();
+    rhs = updated.add_to(rhs, updated.in_row(peak, artificial));
 
     // Substitute back. The caller's barrier ends the last round.
 #pragma unroll 1
@@ -132,8 +132,9 @@ class SparseRanks {
 
  private:
   // 1 / sqrt(p). Without the dense columns, the last pivot of a group of connected ranks is only
-  // the weight of their slacks, and can drown in rounding. The peak's column then decides their
-  // unknowns. So the pivot is not dropped as in pivot.h, but raised to the size of that rounding.
+  // the weight of their slacks, and can drown in rounding. With the peak's column, their block is
+  // no longer singular, so that direction must be kept. The pivot is therefore not dropped as in
+  // pivot.h, but raised to the size of that rounding.
   __device__ __forceinline__ static float inverse_root_of(float pivot, float diagonal) {
     const float floor = fmaxf(dense::kPivotTolerance<float> * diagonal, kRidge<float>);
     return dense::quick_inverse_root(fmaxf(pivot, floor));

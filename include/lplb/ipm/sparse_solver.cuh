@@ -42,8 +42,7 @@ class SparseSolver {
   }
 
  public:
-  static constexpr int kMostBytes =
-      bytes_for<Pattern::kMaxRanks>(min(NC, 32 * Pattern::kSplitWords));
+  static constexpr int kMostBytes = bytes_for<Pattern::kMaxRanks>(min(NC, +Pattern::kMaxSplits));
 
   // Every thread of the block calls. Returns false if A does not have the pattern, or needs more
   // than `bytes`. The caller must then pass a barrier before it puts the memory to other use.

@@ -6,9 +6,9 @@
 // matrix is diagonal, and they can all be eliminated at once. What remains is the Schur complement:
 // a small system with a row for each rank, here called the reduced system.
 //
-// Each column is first divided by its value in its split, and its x is multiplied by that. Let it
-// then have the weight q = x^2, the value a in its rank, and the cost c. With sums over the columns
-// of one split:
+// Each column that is in a split is first divided by its value there, and its x is multiplied by
+// that. Let it then have the weight q = x^2, the value a in its rank, and the cost c. With sums
+// over the columns of one split:
 //
 //   pivot      p   = ridge + sum q
 //   mean cost  m   = sum q c / p
@@ -16,12 +16,13 @@
 //
 // The split adds  sum q a^2 - U_r^2  to the diagonal of rank r,  sum q a (c - m)  to the right-hand
 // side of rank r, and  -U_r U_s  to the entry of the ranks r and s. If it has the value u in the
-// artificial column, it adds  -sum q a u / p  to rank r's. These sums are over its columns in r.
+// artificial column, it adds  -sum q a u / p  to rank r's entry in that column. These sums are
+// over its columns in r.
 //
 // Thread t owns column t and row t. A step has four phases, with a block's barrier between them:
 //   1. Each column computes its split's sums, and writes its own share of its rank's row.
 //   2. Each rank's row adds up those shares. The spare warps compute the entries off the diagonal
-//      (links.cuh), and the last warp reduces the last two columns (last_columns.cuh).
+//      (links.cuh), and the last warp updates the last two columns (last_columns.cuh).
 //   3. The last warps solve the reduced system (dense_ranks.cuh or sparse_ranks.cuh).
 //   4. Each column finds its entry of d by back substitution, and publishes it.
 //
@@ -41,18 +42,18 @@
 
 namespace lplb::ipm {
 
-// What a warp does. The spare warps, which own no column, run an instance of SparseSystem that is
-// compiled without the columns' work, and the others one without theirs. So neither runs out of
-// registers. Both pass the same barriers, through meet_block(). Only if the solver needs more than
-// the spare warps do all run one instance.
+// What a warp does. The columns' warps and the spare ones each run an instance of SparseSystem that
+// is compiled with only their own work, so that neither runs out of registers. Both pass the same
+// barriers, through meet_block(). If the solver needs more than the spare warps, all run one
+// instance.
 enum class Role { kColumns, kSpare, kBoth };
 
 // A Solver of the reduced system has:
 //   kFirst, kThreads  its threads, which are the last of the block, and their Barrier
 //   kBytes            the shared memory that it takes from SparseMemory::end() on
-//   kSumsLastColumns  whether it reduces the last two columns itself, in place of phase 2
+//   kSumsLastColumns  whether it updates the last two columns itself, in place of phase 2
 //   solve()           phase 3, which writes y to SparseMemory::solution
-//   last_products()   for whole warps in phase 4: the products of y with the two reduced columns
+//   last_products()   for whole warps in phase 4: the products of y with the two updated columns
 template <class Pattern, int N, class Solver, Role kRole>
 class SparseSystem {
   using Shared = SparseMemory<Pattern>;
@@ -116,7 +117,8 @@ class SparseSystem {
     return step;
   }
 
-  // The next step's weights are loaded here, so that the loads overlap with finding the length.
+  // Loads what the next step's weights need. Those loads do not depend on `length`, so once this is
+  // inlined, they overlap with finding it.
   __device__ __forceinline__ void advance(float length) {
     length_ = length;
     if constexpr (kRole != Role::kSpare)
@@ -272,8 +274,8 @@ class SparseSystem {
     };
     // No load can move past a shuffle or a loop, so all that are sure to be needed come first.
     each_first_copy(add);
-    const auto reduced = last_.reduced();
-    const auto last = last_.solved(reduced, solver_.last_products());
+    const auto updated = last_.updated();
+    const auto last = last_.solved(updated, solver_.last_products());
     each_later_copy(add);
     if (threadIdx.x == nv_ - 2) return last.of_peak;
     if (threadIdx.x == nv_ - 1) return last.of_artificial;

@@ -109,7 +109,7 @@ cudaError_t launch(const Batch& batch, const Options<T>& options, Workspace work
           max(ceil_div(rows, 8), ceil_div(variables, kSize == Size::kSmall ? 64 : 32));
       // With half of a medium block's threads, two fit a multiprocessor's registers.
       const bool is_halved = kSize == Size::kMedium && rows <= 64 && variables <= 128;
-      grid.threads = min(32 * warps, grid.threads / (is_halved ? 2 : 1));
+      grid.threads = min(kWarpSize * warps, grid.threads / (is_halved ? 2 : 1));
     }
     return lplb::launch<lp_kernel<T, kSize>>(grid, device, stream,
                                              Params<T>{batch, options, workspace});
