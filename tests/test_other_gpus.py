@@ -9,7 +9,7 @@ import torch
 
 from tests.balance.checks import assert_routes_exactly, balancer_for, random_case
 from tests.dense.test_solves import check as check_dense
-from tests.ipm.problems import assert_matches_float64, balancing_problem
+from tests.ipm.problems import assert_matches_float64, balancing_problem, dense_problem
 from tests.judge.barrier import rotated
 from tests.judge.programs import solvable
 from tests.lp.test_solve import TOLERANCE, assert_proven, solve
@@ -22,6 +22,7 @@ def check_with_99_kib():
         lp = balancing_problem(*shape)
         assert_matches_float64(lp, "cuda", tolerance=1e-4)
         assert_matches_float64(rotated(lp, seed=0), "cuda")
+    assert_matches_float64(dense_problem(512, 2048), "cuda")
     for shape, dtype in itertools.product(
         [(32, 256), (70, 200), (130, 400), (512, 2048)], TOLERANCE
     ):

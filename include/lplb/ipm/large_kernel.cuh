@@ -19,13 +19,20 @@ struct LargeArrays {
   using Normal = dense::BlockNormalEquations<float, dense::Size::kLarge>;
 
   LPLB_HOST_DEVICE LargeArrays(Arena& shared, Arena& large, int nc, int nv)
-      : team(shared), vectors(shared, large, nc, nv), normal(shared, large, nc, nv) {
+      : team(shared),
+        normal(shared, large, nc, nv),
+        vectors(shared, large, scratch_over_staging(shared, nv), nc, nv) {}
+
+  // Without this overlap, the largest size would not fit the 99 KiB of a desktop GPU's block.
+  LPLB_HOST_DEVICE static float* scratch_over_staging(Arena& shared, int nv) {
+    float* const scratch = shared.take<float>(nv);
     shared.end_sharing();
+    return scratch;
   }
 
   const BlockTeam team;
-  const Vectors<float> vectors;
   const Normal normal;
+  const Vectors<float> vectors;
 };
 
 struct LargeLayout {

@@ -15,13 +15,15 @@ namespace lplb::ipm {
 
 template <class T>
 struct Vectors {
-  LPLB_HOST_DEVICE Vectors(Arena& shared, Arena& large, int nc, int nv)
+  // `scratch` has room for nv values. It holds nothing while the normal equations are factored.
+  LPLB_HOST_DEVICE Vectors(Arena& shared, Arena& large, T* scratch, int nc, int nv)
       : y(shared.take<T>(nc)),
         x(shared.take<T>(nv)),
         step(shared.take<T>(nv)),
-        scratch(shared.take<T>(nv)),
+        scratch(scratch),
         weights(large.take<T>(nv + nc)) {}
-  LPLB_HOST_DEVICE Vectors(Arena& arena, int nc, int nv) : Vectors(arena, arena, nc, nv) {}
+  LPLB_HOST_DEVICE Vectors(Arena& arena, int nc, int nv)
+      : Vectors(arena, arena, arena.take<T>(nv), nc, nv) {}
 
   T *y, *x, *step, *scratch;
   T* weights;  // x^2 for each column, and then the ridge for each row
