@@ -132,7 +132,7 @@ class EliminationOrder {
     return has_bit ? lower | ~with_bit : lower & ~with_bit;
   }
 
-  // The ranks whose number has this bit. Its low bits are the lane, and its high bits the word.
+  // The ranks whose number has this bit. A rank's number is kWarpSize * word + lane.
   __device__ __forceinline__ static Set ranks_with_bit(int bit) {
     constexpr int kLaneBits = 5;
     constexpr uint32_t kLanesWithBit[kLaneBits] = {0xaaaaaaaa, 0xcccccccc, 0xf0f0f0f0, 0xff00ff00,

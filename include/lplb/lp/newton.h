@@ -182,7 +182,7 @@ class Newton {
       const T per_growth = change.value_per_growth += weights_[j] * column.second;
       gap += gap_of(at, change);
       gap_per_growth += change.damping * (at.value + per_growth) * (at.value + per_growth);
-      // The predictor lowers each product by itself, and a unit of growth by twice that. So this
+      // The predictor changes a product p by -p, and a unit of growth changes it by -2 p. So this
       // mix only removes the residuals. It keeps each product, so a dual falls by the share by
       // which its slack grows.
       const T to_feasible = 2 * change.value - per_growth;

@@ -340,9 +340,9 @@ class Simplex {
   // caller's data. Pivots that chased those would end at a far and meaningless vertex.
   //
   // y combines the rows as in Farkas's lemma. If the infeasibility that it shows is within a small
-  // share of its terms, rounding is to blame. Rows that nearly agree call for more caution, in two
-  // degrees. If y only involves such rows, the share is smaller. If the combination's value also
-  // depends on their tiny difference in some column (`is_delicate`), the answer is no.
+  // share of its terms, rounding is to blame. Rows that nearly agree call for more caution. If y
+  // combines any such rows, the share is smaller. If the combination's value also depends on
+  // their tiny difference in some column (`is_delicate`), the answer is no.
   LPLB_HOST_DEVICE bool violations_are_rounding() {
     bool is_large = false;
     T largest_y = 0;
